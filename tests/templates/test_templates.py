@@ -42,6 +42,24 @@ def test_fetching_images_ahead_changes_no_answer(seed, monkeypatch):
     check(draw, variant, replace(schedule, prefetch=True, block=schedule.tile.rows), target)
 
 
+@draws(4)
+def test_halves_compute_any_convolution_of_pairs_of_channels(seed):
+    draw, target = Random(f"halves {seed}"), RUNNABLE[seed % len(RUNNABLE)]
+    variant = cases.variant(draw, direct.DirectConv)
+    while not direct._can_halve(variant):
+        variant = cases.variant(draw, direct.DirectConv)
+    check(draw, variant, replace(cases.schedule(draw, direct.DirectConv, variant, target), halves=True), target)
+
+
+@pytest.mark.parametrize(("filters", "is_halved"), [(24, True), (32, False)])
+def test_halves_are_the_default_if_half_a_vector_would_be_empty(filters, is_halved):
+    x, weights = TensorType((1, 96, 56, 56)), TensorType((filters, 96, 1, 1))
+    task = Task(Conv((1, 1), (1, 1), (0,) * 4), (x, weights))
+    inputs = Operand.dense(x, (0, 2, 3, 1)), Operand.dense(weights, constant=True)
+    variant = Variant(task, inputs, Operand.dense(task.output, (0, 2, 3, 1)))
+    assert default_schedule(Workload(variant, TARGETS["avx512"])).halves == is_halved
+
+
 @pytest.mark.parametrize(("size", "is_fetched"), [(14, False), (112, True)])
 def test_a_server_fetches_large_images_ahead(size, is_fetched):
     x, weights = TensorType((1, 32, size, size)), TensorType((32, 32, 1, 1))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain
@@ -12,12 +12,13 @@ from typing import TypeVar
 
 import msgspec
 
+from strop.codegen.space import default_schedule
 from strop.compiler.build import BuiltKernel, generator_digest
 from strop.compiler.choice import Choice, choose
 from strop.compiler.prepare import Options, Prepared
 from strop.errors import warn_while_compiling
 from strop.graph.catalog import ModelTraits
-from strop.graph.kernels import KernelGraph
+from strop.graph.kernels import Kernel, KernelGraph
 from strop.graph.layout.sites import LAYOUTS, Layout
 from strop.graph.precision.sites import Narrowing
 from strop.graph.task import Variant
@@ -27,6 +28,8 @@ from strop.records import RecordStore, StoredPlan
 from strop.records.store import tolerated_key
 from strop.records.types import PrecisionFindings, Tolerated
 from strop.templates import Schedule, Workload
+from strop.templates.cpu.strips import Strips
+from strop.templates.gates import gate_operand
 
 T = TypeVar("T")
 
@@ -199,7 +202,9 @@ def choose_joints(
         has_evidence = variant.id in stored.kernels if stored else all(member_seconds)
         workload = options.workload(variant, traits[variant])
         needs_no_trial = has_evidence if stored else not any(member.is_tuned for member in own_members)
-        is_default = needs_no_trial and _gains_untuned(workload)
+        is_default = needs_no_trial and (
+            _gains_untuned(workload) or _saves_a_gate(workload, graph.kernels[joints[0].members], options, traits)
+        )
         if not has_evidence and not is_default:
             continue
         choice = choose(workload, options, store, stored)
@@ -210,14 +215,31 @@ def choose_joints(
 
 
 def _gains_untuned(joint: Workload) -> bool:
-    """Whether its layers are quantised, and at each expected size would spend much time waiting for memory."""
-    if not joint.task.multiplies_integers:
+    """Whether its layers, if apart, would spend much time waiting for memory at each expected size."""
+    if joint.task.precision:  # that has not been measured
         return False
     op = joint.task.op
     assert isinstance(op, Chain)
     least = _LARGE_LINK * joint.threads
+    if not joint.task.multiplies_integers:  # floats gain as soon as a link clearly outgrows the threads' own caches
+        least = joint.target.l2_bytes * (joint.threads + 1)
     tasks = (point.task for point, _ in joint.points)
     return all(op.largest_link(*task.inputs) > max(least, task.flops / _MOST_FLOPS_A_BYTE) for task in tasks)
+
+
+def _saves_a_gate(
+    joint: Workload, members: Sequence[Kernel], options: Options, traits: Mapping[Variant, ModelTraits]
+) -> bool:
+    """Whether it is a gate and its convolution, and as one product has a lower estimate than the two have apart."""
+
+    def cycles(workload: Workload) -> float:
+        return default_schedule(workload, options.exact).expected_cycles(workload)
+
+    if joint.task.precision or gate_operand(joint.variant) is None:
+        return False
+    if isinstance(default_schedule(joint, options.exact), Strips):
+        return False
+    return cycles(joint) < sum(cycles(options.workload(x.variant, traits[x.variant])) for x in members)
 
 
 def warn_of_other_pipeline(model: Prepared, options: Options, store: RecordStore) -> None:

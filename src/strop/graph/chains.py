@@ -4,6 +4,7 @@ Such a run is pointwise layers with at most one sliding window among them, which
 expand, depthwise and project; a squeeze-and-excite scale and its projection; a 1x1 convolution and a pool.
 Its layers are all of floats, or all quantised, with bytes between them. A quantised run may also begin with any
 convolution, if the sliding window comes next: a 7x7 or a 3x3 convolution and its pool.
+A gate and its projection are joined at any size, since `templates/gates.py` makes one product of them.
 An open size counts as a large one here. Tuning finds out whether the run gains at the sizes that are expected.
 """
 
@@ -13,11 +14,11 @@ from math import prod
 
 from strop.graph.kernels import Joint, Kernel, KernelGraph, Placement
 from strop.graph.symbols import with_own_symbols
-from strop.graph.task import Task, Variant, canonical_json
+from strop.graph.task import Operand, Task, Variant, canonical_json
 from strop.ir.dtypes import FLOAT32, INT8
 from strop.ir.sizes import is_open, nominal, surely
 from strop.ir.substitution import has_open_sizes
-from strop.ops import AveragePool, Elementwise, MaxPool, Op
+from strop.ops import AveragePool, Conv, Elementwise, MaxPool, Op
 from strop.ops.chain import PREVIOUS, Chain, Layer
 from strop.ops.conv import AnyConv
 from strop.ops.integer_products import IntegerConv
@@ -37,18 +38,50 @@ def find_joints(graph: KernelGraph) -> Iterator[Joint]:
     kernels = graph.kernels
     touches = Counter(place.storage for kernel in kernels for place in {*kernel.inputs, kernel.output})
     touches.update(place.storage for place in graph.held)
+
+    def is_link(place: Placement) -> bool:
+        return place.storage.role == "activation" and touches[place.storage] == 2
+
     first = 0
     while first < len(kernels):
         run = [kernels[first]]
         if _can_begin(run[0]):
             for kernel in kernels[first + 1 : first + _MOST_LAYERS]:
-                link = run[-1].output
-                if link.storage.role != "activation" or touches[link.storage] != 2 or not _extends(run, kernel):
+                if not is_link(run[-1].output) or not _extends(run, kernel):
                     break
                 run.append(kernel)
+        if len(run) == 1 and is_link(run[0].output) and _is_gated_conv(kernels[first : first + 2]):
+            run.append(kernels[first + 1])
         if len(run) > 1 and (_is_float(run[0].variant) or any(x.variant.task.multiplies_integers for x in run)):
             yield Joint(first, len(run), _joined(run))
         first += len(run)
+
+
+def gate_of(op: Op, inputs: Sequence[Operand]) -> int | None:
+    """If an operator multiplies each channel of an image by a factor, return which input has the factors."""
+    if op != Elementwise("mul") or any(len(x.shape) != 4 or x.dtype != FLOAT32 for x in inputs):
+        return None
+    for number, (gate, image) in enumerate(zip(inputs, reversed(inputs))):
+        images, channels, *pixels = gate.shape
+        if images in (1, image.shape[0]) and channels == image.shape[1] and pixels == [1, 1]:
+            return number
+    return None
+
+
+def _is_gated_conv(kernels: Sequence[Kernel]) -> bool:
+    """Whether they are a gate, and a 1x1 convolution of floats that reads its result."""
+    if len(kernels) != 2 or not all(_can_be_layer(kernel) and _is_float(kernel.variant) for kernel in kernels):
+        return False
+    gate, conv = kernels
+    task = conv.variant.task
+    if gate.variant.steps or gate_of(gate.variant.task.op, gate.variant.inputs) is None:
+        return False
+    if not isinstance(task.op, Conv) or task.op.groups > 1 or task.precision or not is_pointwise(task):
+        return False
+    if task.output.shape[2:] == (1, 1):  # then the gate costs next to nothing
+        return False
+    reads_it_once = conv.inputs[0] == gate.output and gate.output not in conv.inputs[1:]
+    return gate.segment == conv.segment and reads_it_once and _follows(conv, gate.output)
 
 
 def _can_begin(kernel: Kernel) -> bool:
@@ -98,9 +131,13 @@ def _can_slide(op: Op) -> bool:
 
 
 def _is_suitable(kernel: Kernel) -> bool:
+    return _can_be_layer(kernel) and not surely(kernel.variant.output.shape[-1] < _LEAST_WIDTH)
+
+
+def _can_be_layer(kernel: Kernel) -> bool:
     variant = kernel.variant
     shape = kernel.variant.output.shape
-    if len(shape) != 4 or surely(shape[-1] < _LEAST_WIDTH) or variant.output.strides[1] != 1 or variant.has_blocks:
+    if len(shape) != 4 or variant.output.strides[1] != 1 or variant.has_blocks:
         return False
     if is_open(shape[1]) or has_open_sizes(variant.task.op):  # a layer stores its attributes as text
         return False

@@ -382,7 +382,8 @@ class KernelBuilder(BlockBuilder):
         # Inside `sequence` and `inlined`, code that asks for a new stage stays in the current one.
         self._is_one_thread = False  # which then does all the work items
         self._group_thread: Var | None = None  # set if one work-group does them
-        self._inlined_positions: Sequence[int] | None = None
+        self._is_inlined = False
+        self._positions: Sequence[int] | None = None  # see `_renumbered`
 
     def finish(self, reaches: Sequence[tuple[int, int]] = ()) -> LoopKernel:
         return LoopKernel(
@@ -402,8 +403,8 @@ class KernelBuilder(BlockBuilder):
 
     def packed(self, position: int, packing: Packing, name: str = "weights") -> Pointer:
         """Return the start of a constant input, as `packing` rearranges it at compile time."""
-        if self._inlined_positions is not None:
-            position = self._inlined_positions[position]
+        if self._positions is not None:
+            position = self._positions[position]
         self._packings[position] = packing
         return self.argument(position, packing.dtype, name)
 
@@ -414,7 +415,7 @@ class KernelBuilder(BlockBuilder):
         or through one stage if it is written where `is_first_item` holds.
         """
         dtype = DType.of(dtype)
-        if self._inlined_positions is not None:
+        if self._is_inlined:
             scope = "private"  # the whole inlined kernel is inside one work item
         byte_offset = self._scratch_bytes[scope]
         self._scratch_bytes[scope] += round_up(dtype.nbytes(size), ALIGNMENT)
@@ -514,11 +515,18 @@ class KernelBuilder(BlockBuilder):
     @contextmanager
     def inlined(self, positions: Sequence[int]) -> Iterator[None]:
         """Write a whole other kernel inside one work item. Its input `n` is this kernel's input `positions[n]`."""
-        self._is_one_thread = True
-        self._inlined_positions = positions
+        self._is_one_thread = self._is_inlined = True
+        with self._renumbered(positions):
+            yield
+        self._is_one_thread = self._is_inlined = False
+
+    @contextmanager
+    def _renumbered(self, positions: Sequence[int]) -> Iterator[None]:
+        """Write another kernel as part of this one. Its input `n` is this kernel's input `positions[n]`."""
+        outer = self._positions
+        self._positions = positions
         yield
-        self._is_one_thread = False
-        self._inlined_positions = None
+        self._positions = outer
 
     # Work-groups, on a GPU
 

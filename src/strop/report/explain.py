@@ -243,7 +243,8 @@ class Explainer:
 
     def _default(self, workload: Workload, timed: Mapping[Schedule, float]) -> Alternative:
         if isinstance(workload.task.op, Chain) and self.choices[workload.variant].is_tuned:
-            return Alternative("its layers apart", None, (f"{len(workload.task.op.layers)} kernels -> strips",))
+            joined = self.choices[workload.variant].schedule.template
+            return Alternative("its layers apart", None, (f"{len(workload.task.op.layers)} kernels -> {joined}",))
         default = default_schedule(workload, self.options.exact)
         return Alternative(
             str(default), timed.get(default), differences(default, self.choices[workload.variant].schedule)

@@ -4,7 +4,7 @@ The product's rows are output pixels, its columns are filters (output channels),
 A transposed convolution is one such product for each *phase* of its output; a plain one has a single phase.
 """
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from math import prod
@@ -12,7 +12,7 @@ from typing import ClassVar, Literal
 
 from strop.graph.task import Variant
 from strop.ir.builder import KernelBuilder, Span
-from strop.ir.expr import FALSE, Expr, Index, equal, minimum, ravel, with_lanes
+from strop.ir.expr import FALSE, Expr, Index, equal, minimum, ravel, repeated, with_lanes
 from strop.ir.loops import ALIGNMENT, Packing, Pointer, View, ceil_div, round_up
 from strop.ir.sizes import Dim, is_open, maybe
 from strop.ir.substitution import has_open_sizes
@@ -32,10 +32,13 @@ from strop.templates.cpu.patches import ConvInput, Patches, Pixel, conv_input, p
 from strop.templates.cpu.pixel_tiles import PixelTiles, TilesAcrossTwoRows, TilesInRows
 from strop.templates.cpu.words import Stretches, copied_dtype
 from strop.templates.first_sums import FirstSums, without_bias
-from strop.templates.operands import CHANNEL, Operands, dot_of, epilogue_cycles, has_dot, has_zero_point
+from strop.templates.gates import apart_from_gate, gate_operand, ungated, ungated_workload
+from strop.templates.operands import CHANNEL, Operands, dot_of, epilogue_cycles, has_dot, has_zero_point, is_float32
 from strop.templates.quantized_epilogue import TOGETHER
 from strop.templates.register_tile import (
+    HALVES,
     Blocks,
+    HalvedSums,
     Panels,
     PrefetchRange,
     PrefetchRows,
@@ -43,6 +46,7 @@ from strop.templates.register_tile import (
     RegisterTile,
     Sums,
     block_sizes,
+    halved_panels,
     input_offset,
     narrower_tiles,
     product_cycles,
@@ -54,6 +58,7 @@ from strop.templates.template import Template, Workload, knob
 _LARGE_IMAGES = 1 << 20  # bytes; inputs and an output that are larger do not stay in a core's own cache
 _LEAST_SKIPPED = 0.01  # the share of a product's work that is worth testing for
 _LEAST_SKIPPING_DEPTH = 256  # a shorter sum is not
+_MOST_HALVED_VECTORS = 3  # of filters; with more, half a vector is too small a share
 
 
 @lru_cache(maxsize=256)
@@ -71,8 +76,11 @@ def _tiles(workload: Workload) -> list[RegisterTile]:
     tiles = tiles_for(workload.target, conv.pixels, conv.filters, workload.dot)
     if _has_short_steps(workload):
         tiles += register_tiles(workload.target, conv.pixel_shape[-1], conv.filters, workload.dot)
-        tiles = sorted(set(tiles), key=lambda tile: (tile.vectors, tile.rows))
-    return tiles
+    if any(_halves(workload)):
+        vectors = ceil_div(HALVES * conv.filters, workload.target.lanes)
+        halved = register_tiles(workload.target, conv.pixels, HALVES * conv.filters, workload.dot)
+        tiles += [tile for tile in halved if vectors % tile.vectors == 0]
+    return sorted(set(tiles), key=lambda tile: (tile.vectors, tile.rows))
 
 
 def _blocks(workload: Workload) -> list[int]:
@@ -105,6 +113,22 @@ def _in_rows(workload: Workload) -> list[bool]:
     return [False, True] if divides_by_open_sizes(workload) or _has_short_steps(workload) else [False]
 
 
+def _can_halve(variant: Variant) -> bool:
+    """Whether the steps of its sums are pairs of floats that lie side by side, and its weights are packed ahead."""
+    x, weights, *_ = variant.inputs
+    has_pairs = x.strides[CHANNEL] == 1 and correlation(variant.task).channels % HALVES == 0
+    return is_float32(variant) and has_pairs and weights.constant and not variant.has_blocks
+
+
+def _halves(workload: Workload) -> list[bool]:
+    """Halves gain if the last vector of filters is half empty, or if a tile of one vector waits for its loads."""
+    conv = correlation(workload.task)
+    lanes = workload.target.lanes
+    is_half_empty = 0 < conv.filters % lanes <= lanes // HALVES and conv.filters < _MOST_HALVED_VECTORS * lanes
+    may_gain = (is_half_empty or conv.filters <= lanes) and conv.pixels > 1 and not workload.dot.by_lane
+    return [False, True] if may_gain and _can_halve(workload.variant) else [False]
+
+
 @dataclass(frozen=True)
 class DirectConv(Template):
     """Direct convolution. A tile of output pixels by output channels is summed in registers, from inputs
@@ -127,33 +151,51 @@ class DirectConv(Template):
     in_rows: bool = knob(_in_rows, "keep each tile inside one row, so that its pixels are easy to find", default=False)
     by_tile: bool = knob(cost.on_many_threads, "make each tile a work item, for equal shares", default=False)
     results: bool = knob(cost.on_many_threads, "fetch a tile's outputs and residuals during its sums", default=False)
+    halves: bool = knob(_halves, "sum two channels at once, for half as many filters in a vector", default=False)
 
     @classmethod
     def applies(cls, variant: Variant) -> bool:
+        gate = gate_operand(variant)
+        if gate:  # it goes into the weights, which all images share
+            return gate.shape[0] == 1 and cls.applies(ungated(variant))
         if is_integer_convolution(variant):
             return has_dot(variant)
         if not is_convolution(variant):
             return False
         return not is_depthwise(variant.task) or correlation(variant.task).transposed
 
+    @classmethod
+    def choices(cls, workload: Workload) -> dict[str, Sequence[Hashable]]:
+        return super().choices(ungated_workload(workload))
+
     def emit(self, k: KernelBuilder, io: Operands) -> None:
+        with apart_from_gate(k, io) as (operands, gate):
+            self._convolve(k, operands, gate)
+
+    def _convolve(self, k: KernelBuilder, io: Operands, gate: View | None) -> None:
         conv = _product(io.variant, io.target)
         tiles = self._pixel_tiles(conv, io.variant)
         first_sums = FirstSums(k, io, CHANNEL)
         source = conv_input(k, io, conv, copies=self.border == "copy")
         panels = self._panels(io, conv, source)
-        weights = _packed_weights(k, io, conv, panels, source)
+        packed = _packed_weights(k, io, conv, panels, source)
+        weights = k.scratch("gated", panels.size, "private", packed.dtype) if gate else packed
+        kind_of_sums = HalvedSums if self._is_halved(io.variant) else Sums
         prefetches_images = self._prefetches_images(conv, _far_images(io.variant, io.target))
 
         panel_shape = (conv.groups, *conv.phase_shape, panels.count)
         for block, (group, *phase, panel_number), only in tiles.work_items(k, panel_shape, self.by_tile):
+            if gate:
+                with k.when(k.is_first_item()):
+                    _gate_weights(k, packed, gate, panels, weights)
             patches = Patches(k, conv, source, group, phase)
             skips: Expr = FALSE
             if source.zero is not None and _skips_padding(conv, tiles):
                 skips = k.let(equal(source.zero, input_offset(io.dot)), "skips")  # padding is then multiplied as 0
             for filters in k.tile(panels.columns, panels.width, panel_number):
                 panel = k.pin(weights + panels.offset(conv.matrix(group, phase), filters), "panel")
-                channels = [group * conv.filters + first for first in _first_filters(conv, panels, filters)]
+                firsts = _first_filters(conv, panels, filters, io.target.lanes)
+                channels = [group * conv.filters + first for first in firsts]
                 starts = first_sums.of_panel(panel, panels, filters.size, channels) if panels.has_totals else []
                 for pixels, slot in tiles.each_tile(k, block, only):
                     next_panel = slot if self.prefetch else None
@@ -167,16 +209,27 @@ class DirectConv(Template):
                     if self.results:
                         results = result_rows(k, io, pixels, phase, Span(channels[0], filters.size), panels.depth)
                     shape = (len(pixels), filters.size)
-                    sums = Sums(k, shape, panel, panels, next_panel, io.target, next_block, wanted_rows=results)
+                    sums = kind_of_sums(k, shape, panel, panels, next_panel, io.target, next_block, wanted_rows=results)
                     if starts:
                         sums.start_from(starts)
                         patches.accumulate_words(sums, pixels, self.unroll, skips)
                     else:
                         patches.accumulate(sums, pixels, self.unroll)
+                    if isinstance(sums, HalvedSums):
+                        sums.join()
                     finish_tile(k, first_sums.operands, sums, pixels, phase, channels)
+
+    def _is_halved(self, variant: Variant) -> bool:
+        return self.halves and _can_halve(variant)
+
+    def _vector_filters(self, workload: Workload) -> int:
+        """Return the filters in one vector of a tile."""
+        return workload.target.lanes // HALVES if self._is_halved(workload.variant) else workload.target.lanes
 
     def _panels(self, io: Operands, conv: Correlation, source: ConvInput) -> Panels:
         lanes = io.target.lanes
+        if self._is_halved(io.variant):
+            return halved_panels(conv.depth, conv.filters, self.tile.vectors, lanes, io.dot)
         width = self.tile.vectors * lanes
         if not source.stretches:
             return Panels(conv.depth, conv.filters, width, lanes, dot=io.dot)
@@ -199,13 +252,23 @@ class DirectConv(Template):
         return self.prefetch and has_next_block and conv.matrices == 1 and images != 0
 
     def traits(self, workload: Workload) -> dict[str, float]:
+        workload = ungated_workload(workload)
         conv = _product(workload.variant, workload.target)
         blocks = self._pixel_tiles(conv, workload.variant).blocks
-        return product_traits(workload, self.tile, blocks, conv.depth, conv.filters, workload.dot)
+        return product_traits(workload, self.tile, blocks, *self._as_tiled(workload, conv, conv.depth), workload.dot)
+
+    def _as_tiled(self, workload: Workload, conv: Correlation, depth: int) -> tuple[int, int]:
+        """Return the depth and the columns of a product that takes its tiles as long as this one."""
+        if self._is_halved(workload.variant):
+            return ceil_div(depth, HALVES), HALVES * conv.filters
+        return depth, conv.filters
 
     def estimate(self, workload: Workload) -> float:
+        if gate_operand(workload.variant):
+            plain = ungated_workload(workload)
+            return self.estimate(plain) + _gating_cycles(plain)
         conv = _product(workload.variant, workload.target)
-        lanes = workload.target.lanes
+        lanes = self._vector_filters(workload)
         blocks = self._pixel_tiles(conv, workload.variant).blocks
         panels = conv.matrices * ceil_div(conv.filters, self.tile.vectors * lanes)
         stretches = self._stretches(workload, conv)
@@ -254,7 +317,7 @@ class DirectConv(Template):
             cycles += items * (fitted.WORK_ITEM + fitted.TILE_ITEM)
         if workload.threads <= cost.FEW_THREADS:
             return cost.on_threads(workload, cycles, items)
-        lanes = workload.target.lanes
+        lanes = self._vector_filters(workload)
         columns = round_up(conv.filters, lanes)
         width = min(self.tile.vectors * lanes, columns)
         threads = min(workload.threads, items)
@@ -313,6 +376,8 @@ class DirectConv(Template):
         output_vectors = workload.task.output.size / min(target.lanes, conv.filters)
         cycles = conv.matrices * self._product_cycles(workload, conv, blocks, depth)
         cycles += output_vectors * epilogue_cycles(workload.variant)
+        if self._is_halved(workload.variant):
+            cycles += conv.matrices * conv.pixels * ceil_div(conv.filters, target.lanes) * fitted.JOINED_HALVES
         cycles += panels * blocks.count * fitted.WORK_ITEM
         if not self.in_rows and divides_by_open_sizes(workload):
             cycles += panels * conv.pixels * fitted.PIXEL_ADDRESS
@@ -328,9 +393,11 @@ class DirectConv(Template):
         return cycles
 
     def _product_cycles(self, workload: Workload, conv: Correlation, blocks: Blocks, depth: int) -> float:
+        steps, columns = self._as_tiled(workload, conv, depth)
+
         def cycles_of(pixels: int, tile_rows: int) -> float:
             tile = RegisterTile(tile_rows, self.tile.vectors)
-            return product_cycles(tile, workload.target, pixels, conv.filters, depth, self.unroll, workload.dot)
+            return product_cycles(tile, workload.target, pixels, columns, steps, self.unroll, workload.dot)
 
         if not workload.origin:
             return cycles_of(blocks.extent, blocks.tile)
@@ -339,8 +406,8 @@ class DirectConv(Template):
         if tiled < tile_rows:
             return cycles_of(conv.pixels, 1)
         # An open size stands for those near it too, where the last tile repeats half of itself on average.
-        repeated = conv.pixels / tiled * (tile_rows - 1) / 2
-        return cycles_of(tile_rows, tile_rows) * (conv.pixels + repeated) / tile_rows
+        done_twice = conv.pixels / tiled * (tile_rows - 1) / 2
+        return cycles_of(tile_rows, tile_rows) * (conv.pixels + done_twice) / tile_rows
 
     def _reread_cycles(
         self, workload: Workload, conv: Correlation, blocks: Blocks, panels: int, depth: int, weights: int
@@ -350,7 +417,7 @@ class DirectConv(Template):
         outputs = workload.task.output.size * _output_weight(workload.variant)
         block_inputs = inputs * blocks.most_rows / conv.pixels
         block_outputs = outputs * blocks.most_rows / conv.pixels
-        panel_size = depth * self.tile.vectors * workload.target.lanes
+        panel_size = depth * self.tile.vectors * self._vector_filters(workload)
         tile_inputs = depth * self.tile.rows
 
         # Each tile reads its panel, each block all the weights, and each panel its block's inputs.
@@ -384,11 +451,11 @@ def _skips_padding(conv: Correlation, tiles: PixelTiles) -> bool:
     return has_open_sizes(axis) or axis.padding_share >= _LEAST_SKIPPED
 
 
-def _first_filters(conv: Correlation, panels: Panels, columns: Span) -> list[Expr]:
-    """Return the filter in the first lane of each vector of a panel."""
-    firsts = [columns.start + column for column in range(0, columns.size, panels.lanes)]
+def _first_filters(conv: Correlation, panels: Panels, columns: Span, lanes: int) -> list[Expr]:
+    """Return the filter in the first lane of each vector of a panel's results."""
+    firsts = [columns.start + column for column in range(0, columns.size, lanes)]
     if panels.columns > conv.filters:
-        firsts[-1] = minimum(firsts[-1], conv.filters - panels.lanes)
+        firsts[-1] = minimum(firsts[-1], conv.filters - lanes)
     return firsts
 
 
@@ -470,6 +537,26 @@ def _packed_weights(k: KernelBuilder, io: Operands, conv: Correlation, panels: P
         settings = (conv.without_images(), panels, source.run, source.stretches)
         return k.packed(1, Packing(pack_filters, settings, conv.matrices * panels.size, io.dot.right))
     return _pack_at_run_time(k, io.inputs[1], conv, panels, source.run)
+
+
+def _gate_weights(k: KernelBuilder, packed: Pointer, gate: View, panels: Panels, gated: Pointer) -> None:
+    """Copy the packed weights of a 1x1 convolution, and multiply those of each channel by its factor."""
+    vector = panels.lanes * panels.products
+    for filters in k.tiles(panels.columns, panels.width, name="panel"):
+        width = round_up(filters.size, panels.lanes)
+        for word in k.tiles(panels.depth, panels.products, name="step"):
+            factors = k.let(repeated(gate.load((0, word.start, 0, 0), CHANNEL, word.size), panels.lanes), "factors")
+            first = panels.offset(0, filters) + word.start * width
+            source, copy = k.pin(packed + first), k.pin(gated + first)
+            for at in range(0, width * panels.products, vector):
+                k.store(copy + at, (source + at).load(vector) * factors)
+
+
+def _gating_cycles(workload: Workload) -> float:
+    """Return the time of `_gate_weights`, which every thread runs. Nothing hides its wait for the weights."""
+    weights = workload.task.inputs[1].size
+    fetching = cost.first_fetch(workload, weights) + fitted.COPY_FETCHES * cost.fetch(workload, weights, 2 * weights)
+    return weights / workload.target.lanes + fetching
 
 
 def _pack_at_run_time(k: KernelBuilder, weights: View, conv: Correlation, panels: Panels, run: int) -> Pointer:

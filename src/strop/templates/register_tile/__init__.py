@@ -29,13 +29,16 @@ Wherever `dot` is left out, it is the target's instruction for float32.
 from strop.templates.register_tile.blocks import Blocks, block_sizes
 from strop.templates.register_tile.choice import ENOUGH_ROWS, RegisterTile, holds_inputs, narrower_tiles, register_tiles
 from strop.templates.register_tile.estimate import product_cycles, product_traits, tile_counts
+from strop.templates.register_tile.halves import HALVES, HalvedSums, halved_panels
 from strop.templates.register_tile.panels import Panels, input_offset, line_elements, stacked_matrices
 from strop.templates.register_tile.prefetches import PrefetchRange, PrefetchRows, PrefetchSlot, prefetch_streams
 from strop.templates.register_tile.sums import Sums
 
 __all__ = [
     "ENOUGH_ROWS",
+    "HALVES",
     "Blocks",
+    "HalvedSums",
     "Panels",
     "PrefetchRange",
     "PrefetchRows",
@@ -43,6 +46,7 @@ __all__ = [
     "RegisterTile",
     "Sums",
     "block_sizes",
+    "halved_panels",
     "holds_inputs",
     "input_offset",
     "line_elements",
