@@ -102,7 +102,9 @@ def bench(
             requests = map(expected.arrays_of, options.hints.samples)
         else:
             requests = islice(expected.noise_stream(seed), len(expected.requests) if is_generation else _MOST_REQUESTS)
-            if compiled.accuracy:
+            # Plain noise has only the tokens 0 and 1, on which a text model magnifies its roundings many times.
+            is_quantized_text = compiled._signature.is_quantized and bool(expected.table_rows)
+            if compiled.accuracy or is_quantized_text:
                 requests = map(expected.lifelike, requests, repeat(seed))
             if expected.sizes.decided and not place.worker:
                 requests = _those_that_run(compiled, requests)
