@@ -80,6 +80,7 @@ def follow(text, trials, stand_ins=(), programs=(), names=None):
     """
     assert not re.search(r"^[ >]+```(sh|python)", text, re.MULTILINE), "an indented block would not be run"
     printed = Printed({} if names is None else names)
+    printed.names.setdefault("__name__", "__main__")
     with pytest.MonkeyPatch.context() as shell:
         for language, title, block in _BLOCK.findall(text):
             for real, stand_in in dict(stand_ins).items():

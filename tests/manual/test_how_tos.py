@@ -1,16 +1,21 @@
-"""The commands of the README, of getting started and of every how-to, taken from the pages."""
+"""The blocks of the README, the tutorial, the how-tos and the pages on extending, taken from the pages."""
 
 import fnmatch
+import platform
+import re
 import shlex
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
 import onnx
 import onnxruntime
 import pytest
+from c_programs import STRICT
 from decoders import PlainLoop, decoder, write_model_folder
-from manual.pages import ROOT, command, follow, page
+from manual import hub
+from manual.pages import ROOT, blocks, command, follow, page, section
 from networks import cli, convolutions
 
 import strop
@@ -55,7 +60,7 @@ def test_from_the_readme_to_a_tuned_layer():
     """One reader goes through these pages, with one database."""
     follow(page("../README.md"), 6, TINY)
     assert Path("report.html").exists()
-    assert "Tuned: 6 of 6" in follow(page("tutorial.md"), 1, TINY)[1]
+    assert "Tuned: 6 of 6" in follow(page("tutorial.md"), 1, TINY).by("strop compile")
 
     tuned, forecast = follow(page("how-to/choose-a-budget.md"), 1, TINY)
     assert "Time went to" in tuned and "80% interval" in forecast and "Trials" in forecast and "floor" in forecast
@@ -88,12 +93,47 @@ def test_many_models():
 
 
 def test_changing_sizes():
-    onnx.save(convolutions((8, 1), batch="batch"), "encoder.onnx")
+    onnx.save(convolutions((8, 1), batch="batch_size"), "encoder.onnx")
     Path("requests").mkdir()
     for batch in (2, 5):
         np.savez(f"requests/{batch}.npz", x=np.ones((batch, 8, 12, 12), np.float32))
-    picked, _, given, sampled, timed, _ = follow(page("how-to/changing-sizes.md"), 1)
-    assert "picked by Strop" in picked and "batch 1 to 4" in given and "batch 2 to 5" in sampled and "Total ms" in timed
+    printed = follow(page("how-to/changing-sizes.md"), 1)
+    assert "picked by Strop" in printed.by("strop tune") and "picked by Strop" in printed.by("strop compile")
+    assert "batch_size 1 to 4" in printed.by("--dim") and "batch_size 2 to 5" in printed.by("--inputs")
+    assert "Total ms" in printed.by("strop bench")
+
+
+def test_serving_embeddings():
+    pytest.importorskip("tokenizers", "1")
+    printed = follow(page("how-to/serve-embeddings.md"), 1, programs={"hf": hub.hf})
+    assert "as in the sample requests" in printed.by("strop tune")
+    embed, texts = printed.names["embed"], printed.names["texts"]
+    peer = onnxruntime.InferenceSession("minilm/onnx/model.onnx")
+    one_by_one = np.concatenate([embed(peer, [text]) for text in texts])
+    assert one_by_one.shape == (128, hub.WIDTH)
+    np.testing.assert_allclose(np.concatenate(printed.names["answers"]), one_by_one, atol=1e-5)
+
+
+def test_running_a_quantised_model():
+    onnx.save(convolutions((8, 1)), "cnn.onnx")
+    Path("samples").mkdir()
+    np.savez("samples/0.npz", x=np.random.default_rng(0).standard_normal((1, 8, 12, 12), np.float32))
+    printed = follow(page("how-to/run-a-quantised-model.md"), 1, {"101, 7592, 2088, 102": "2, 9, 5"}, {"hf": hub.hf})
+    assert 0.99 < printed.names["similarity"] < 1
+    assert "integer_matmul" in printed.by("strop tasks") and "integer_matmul" in command("tasks", "dynamic.onnx")
+    assert "integer_conv" in command("tasks", "static.onnx")
+
+
+@pytest.mark.skipif(sys.platform != "linux" or platform.machine() != "x86_64", reason="the page is for x86-64 Linux")
+def test_shipping_a_c_library(capsys):
+    text = page("how-to/ship-a-c-library.md")
+    onnx.save(convolutions((8, 1)), "model.onnx")
+    strict = {"cc main.c": f"cc {' '.join(STRICT)} main.c"}
+    printed = follow(text, 1, {"zoo:resnet18": "model.onnx", "3, 224, 224": "8, 12, 12"} | strict)
+    from_python = capsys.readouterr().out
+    assert from_python.startswith("class ") and printed.count(from_python) == 2  # the shared and the static library
+    for flags in re.findall(r"\| `(--target .*?)` \|", text):
+        assert "Wrote" in command("compile", "model.onnx", *flags.split())
 
 
 @pytest.mark.filterwarnings("error:Strop")
@@ -103,54 +143,63 @@ def test_torch_compile():
     assert list(strop.Database().trials())
 
 
-def test_trading_error_for_speed(capsys):
-    Path("samples").mkdir()
-    for seed in range(6):
-        np.savez(f"samples/{seed}.npz", x=np.random.default_rng(seed).standard_normal((1, 3, 32, 32), np.float32))
-    untuned, forecast, _, tuned, explained, timed, _ = follow(page("how-to/trade-error-for-speed.md"), 2, TINY)
-    assert "by a cautious default" in untuned and "on noise" in untuned and "looser tolerance" in forecast
-    assert "Tuned within a tolerance of 2e-2" in tuned and "Precisions" in explained and "budget 2e-02" in timed
-    assert capsys.readouterr().out.startswith("Accuracy(tolerance='top_class=1e-2', basis='tuned'")
+def test_trading_error_for_speed():
+    pytest.importorskip("tokenizers", "1")
+    fewer = {"texts[:64]": "texts[:8]", "texts[64:96]": "texts[8:12]"}
+    printed = follow(page("how-to/trade-error-for-speed.md"), 2, fewer, {"hf": hub.hf})
+    assert "by a cautious default" in printed.by("strop compile") and "on noise" in printed.by("strop compile")
+    assert "looser tolerance" in printed.by("strop forecast")
+    assert "Tuned within a tolerance of 2e-2" in printed.by("2e-2 --inputs samples -o model.strop")
+    assert "Precisions" in printed.by("strop explain") and "budget 2e-02" in printed.by("--inputs unseen")
+    accuracy = printed.names["model"].accuracy
+    assert (accuracy.tolerance, accuracy.basis) == ("cosine=1e-4", "tuned") and accuracy.error <= 1e-4
 
 
 def test_generating_text(capfd):
-    pytest.importorskip("tokenizers")
+    pytest.importorskip("tokenizers", "1")
     shutil.copytree(ROOT / "examples", "examples")
     model = decoder("grouped")
-    write_model_folder(Path("smollm2"), model)
-    questions = {"What is the capital of France?": "w7 w8", "And of Italy?": "w9"}
-    chat, _, again = follow(page("how-to/generate-text.md"), 0, questions | {"[1, 4093, 198]": "[1, 7]"})
 
-    def continued(prompt, count):
-        loop, tokens = PlainLoop(onnxruntime.InferenceSession(model.SerializeToString())), [prompt]
-        for _ in range(count):
+    def export(*arguments):
+        write_model_folder(Path(arguments[arguments.index("-o") + 1]), model)
+
+    stand_ins = {
+        "python -m venv exporter": "",
+        "exporter/bin/pip": "pip",
+        r"<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n": "w1 {question} w2",
+        r"<|im_start|>system\nAnswer in one sentence.<|im_end|>\n": "w3 w4",
+        "What is the capital of France?": "w7 w8",
+        "What is the capital of Italy?": "w5",
+        "What is the capital of Japan?": "w6",
+        "And of Italy?": "w9",
+    }
+    chat = follow(page("how-to/generate-text.md"), 0, stand_ins, {"exporter/bin/python": export}).by("generate.py")
+    peer = onnxruntime.InferenceSession(model.SerializeToString())
+
+    def continued(prompt):
+        loop, tokens = PlainLoop(peer), [prompt]
+        for _ in range(40):
             tokens.append([loop.step(np.array(tokens[-1:]))[0, -1].argmax().item()])
         return [token for (token,) in tokens[1:]]
 
-    first = continued([1, 7, 8, 2], 40)
-    second = continued([1, 7, 8, 2, *first, 1, 9, 2], 40)
+    def written(*answers):
+        return [" ".join(f"w{token}" for token in answer) for answer in answers]
+
+    first = continued([1, 7, 8, 2])
     printed = capfd.readouterr()
-    *answers, from_python = (chat + again + printed.out).splitlines()
-    assert answers == [" ".join(f"w{token}" for token in own) for own in (first, second, first)]
+    assert printed.out.splitlines() == written(first, continued([3, 4, 1, 5, 2]), continued([3, 4, 1, 6, 2]))
+    assert chat.splitlines() == written(first, continued([1, 7, 8, 2, *first, 1, 9, 2]))
     assert "[read 4 tokens" in printed.err.splitlines()[1]  # the last of the first answer, and the second question
-    assert from_python == str(continued([1, 7], 20))
 
 
-def test_swapping_into_a_package(monkeypatch):
-    monkeypatch.setattr(onnxruntime, "InferenceSession", onnxruntime.InferenceSession)  # to undo the page's swap
-    onnx.save(convolutions((8, 1), batch="batch"), "model.onnx")
-    Path("my_program.py").write_text(
-        "import os, numpy, strop\n"
-        "os.environ['STROP_RECORD'] = 'recorded'\n"
-        "strop.InferenceSession('model.onnx').run(None, {'x': numpy.ones((3, 8, 12, 12), 'float32')})\n"
-    )
-    stand_ins = {
-        "from rapidocr_onnxruntime import RapidOCR": "from onnxruntime import InferenceSession",
-        'RapidOCR()("page.png")': 'InferenceSession("model.onnx")',
-        "STROP_RECORD=recorded python": "python",
-    }
-    _, tuned, _ = follow(page("how-to/swap-into-a-package.md"), 1, stand_ins)
-    assert "batch 3 (as in the sample requests)" in tuned and Path("report.html").exists()
+def test_swapping_into_a_package():
+    pytest.importorskip("magika")
+    onnx.save(convolutions((8, 1)), "model.onnx")
+    text = page("how-to/swap-into-a-package.md")
+    printed = follow(text, 1)
+    assert isinstance(printed.names["session"], strop.InferenceSession)
+    assert printed.count(blocks(text, "text")[0]) == 3  # untuned, while recording, and tuned
+    assert "as in the sample requests" in printed.by("strop tune") and Path("report.html").exists()
 
 
 def test_carrying_on():
@@ -170,8 +219,8 @@ def test_an_arm_board():
     pytest.importorskip("ziglang")
     if not shutil.which("qemu-aarch64"):
         pytest.skip("needs qemu-aarch64")
-    board, _ = page("how-to/another-machine.md").split("## A Mac's GPU")
-    assert "neon" in follow(board, 6, {"ssh://pi@board": "exec:qemu-aarch64"})[1]
+    board = section(page("how-to/another-machine.md"), "An Arm board")
+    assert "neon" in follow(board, 6, {"ssh://pi@board": "exec:qemu-aarch64"}).by("strop compile")
     command("compile", "zoo:tiny", "--records-of", "qemu", "--strict", "-o", "tiny.o")
     assert Path("libtiny.a").exists() and Path("tiny.h").exists()
 
@@ -182,5 +231,22 @@ def test_a_gpu_in_a_cluster():
         strop.explain("zoo:tiny", target="vulkan")
     except strop.InputError as error:
         pytest.skip(str(error))
-    _, mac = page("how-to/another-machine.md").split("## A Mac's GPU")
+    mac = section(page("how-to/another-machine.md"), "A Mac's GPU")
     assert "vulkan" in follow(mac, 2, {"tls://HOST:8786": "local:1", "metal": "vulkan"})[-1]
+
+
+def test_extending_with_operators():
+    follow(page("extending/operators.md"), 0)  # its blocks assert their own results
+
+
+def test_extending_with_a_pass():
+    follow(page("extending/passes.md"), 0)
+    (after,) = Path("shortened").glob("*shorten_roots*")
+    assert "abs" in after.read_text("utf-8") and "sqrt" not in after.read_text("utf-8")
+
+
+def test_extending_the_search(capsys):
+    follow(page("extending/templates.md"), 3)
+    assert re.search(r"(?m)^ok .*row_by_row", capsys.readouterr().out)
+    assert follow(page("extending/strategies.md"), 2).names["result"].trials == 2
+    follow(page("extending/knobs.md"), 1)
