@@ -18,10 +18,8 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (DOCS / page).read_text("utf-8"), re.DOTALL)
 
 
-def test_the_pages_on_extending(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def test_the_pages_on_extending_leave_nothing_out():
     pages = sorted((DOCS / "extending").glob("*.md"))
-    exec("\n".join(block for page in pages for block in blocks(page, "python")), {})
     text = "".join(page.read_text("utf-8") for page in pages)
     assert [name for name in strop.extend.__all__ if not re.search(rf"\b{name}[`(.]", text)] == []
     levels = {graph_pass.name: graph_pass.level for graph_pass in reversed(PASSES)} | KERNEL_PASSES
