@@ -33,7 +33,15 @@ from strop.templates.cpu.pixel_tiles import PixelTiles, TilesAcrossTwoRows, Tile
 from strop.templates.cpu.words import Stretches, copied_dtype
 from strop.templates.first_sums import FirstSums, without_bias
 from strop.templates.gates import apart_from_gate, gate_operand, ungated, ungated_workload
-from strop.templates.operands import CHANNEL, Operands, dot_of, epilogue_cycles, has_dot, has_zero_point, is_float32
+from strop.templates.operands import (
+    CHANNEL,
+    Operands,
+    dot_of,
+    epilogue_cycles,
+    has_dot,
+    has_plain_inputs,
+    has_zero_point,
+)
 from strop.templates.quantized_epilogue import TOGETHER
 from strop.templates.register_tile import (
     HALVES,
@@ -117,7 +125,7 @@ def _can_halve(variant: Variant) -> bool:
     """Whether the steps of its sums are pairs of floats that lie side by side, and its weights are packed ahead."""
     x, weights, *_ = variant.inputs
     has_pairs = x.strides[CHANNEL] == 1 and correlation(variant.task).channels % HALVES == 0
-    return is_float32(variant) and has_pairs and weights.constant and not variant.has_blocks
+    return has_plain_inputs(variant) and has_pairs and weights.constant and not variant.has_blocks
 
 
 def _halves(workload: Workload) -> list[bool]:
