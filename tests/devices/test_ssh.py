@@ -70,7 +70,8 @@ def test_a_cut_connection_is_mended_and_spoils_no_trial(sshd, db):
     wait_until(lambda: are_gone(sessions))
 
 
-def test_a_device_that_stays_away_stops_the_run_and_keeps_its_trials(sshd, db):
+def test_a_device_that_stays_away_stops_the_run_and_keeps_its_trials(sshd, db, monkeypatch):
+    monkeypatch.setattr("strop.measure.machines.agent.machine._PAUSES", (0, 0.1, 0.2))
     counts = []
 
     def unplug(progress):
