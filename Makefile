@@ -15,6 +15,7 @@
 #   make lint                                         check style, types and layers
 #   make lint-workflows                               check GitHub's workflows and the shell scripts; needs micromamba
 #   make bench MODELS=folder [TIME=60] [THREADS=1,2]  tune each model and compare it with the peers
+#   make figures MODELS=folder [OPTIONS=...]          measure every headline figure, and write it into the manual
 #   make env                                          install the development tools and every peer
 #   make clean                                        remove what the above made, except .venv
 #
@@ -23,11 +24,12 @@
 # Recipes read these from the environment, so that neither make nor the shell interprets a path.
 override MODEL := $(value MODEL)
 override MODELS := $(value MODELS)
+override OPTIONS := $(value OPTIONS)
 override TIME := $(value TIME)
 override THREADS := $(value THREADS)
 override SOAK := $(value SOAK)
 override PYTHON := $(value PYTHON)
-export MODEL MODELS TIME THREADS SOAK PYTHON
+export MODEL MODELS OPTIONS TIME THREADS SOAK PYTHON
 
 PY := .venv/bin/python
 INSTALL := $(PY) -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
@@ -37,7 +39,7 @@ INSTALL_LOWEST := $(LOWEST)/bin/pip install --quiet --disable-pip-version-check 
 WINE_TESTS := $(addprefix tests/,cli ort records report runtime system tuning faults/test_kills.py test_files.py test_main_job.py)
 NEW_ENOUGH := -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null
 
-.PHONY: demo test test-systems test-lowest wine test-wine soak-wine soak soak-faults soak-sizes conformance docs references lint lint-workflows bench env clean has-models bytecode
+.PHONY: demo test test-systems test-lowest wine test-wine soak-wine soak soak-faults soak-sizes conformance docs references lint lint-workflows bench figures env clean has-models bytecode
 .NOTPARALLEL:
 
 demo: bytecode
@@ -114,8 +116,11 @@ $(LINTERS)/bin/actionlint:
 bench: has-models .venv/.has-openvino bytecode
 	@$(PY) benchmarks/compare.py --time "$${TIME:-60}" --threads "$${THREADS:-1,2}" -- "$$MODELS"
 
+figures: has-models .venv/.has-openvino bytecode
+	@$(PY) benchmarks/headline.py $$OPTIONS -- "$$MODELS"
+
 has-models:
-	@test -n "$$MODELS" || { echo "Say which models to compare: make bench MODELS=folder" >&2; exit 2; }
+	@test -n "$$MODELS" || { echo "Say where the models are: make $(MAKECMDGOALS) MODELS=folder" >&2; exit 2; }
 
 # Under PYTHONDONTWRITEBYTECODE, every worker would compile each module that is new or has been edited.
 bytecode: .venv/.has-strop

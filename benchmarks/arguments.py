@@ -64,4 +64,8 @@ def as_file(source: str, folder: Path) -> Path:
 
 
 def model_name(source: str) -> str:
-    return source if source.startswith("zoo:") else Path(source).stem
+    """Exporters call every file model.onnx, so such a model takes the name of its folder."""
+    if source.startswith("zoo:"):
+        return source
+    path = Path(source).absolute()
+    return path.parent.name if path.stem == "model" else path.stem

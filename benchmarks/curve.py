@@ -12,8 +12,8 @@ from tempfile import TemporaryDirectory
 from arguments import MODEL_HELP, add_shape_options, as_file, binding_for, duration, model_name, name_list
 from curve_picture import draw
 from markdown_tables import hardware, heading, row
+from programs import Recipe
 
-import strop
 from strop.api.compiling import seeded_feeds
 from strop.errors import StropError
 from strop.report.peers.bench import PeerResult, compare_many
@@ -24,19 +24,18 @@ PEER = "onnxruntime"
 
 def measure(source: str, options: argparse.Namespace, folder: Path) -> list[PeerResult]:
     """A match against the peer for each budget. All are timed together, so drift cannot pass for progress."""
-    onnx_file, threads = as_file(source, folder), options.threads
-    binding = binding_for(onnx_file, options)
-    (database := folder / "tuning.db").touch()
+    onnx_file = as_file(source, folder)
+    recipe = Recipe(onnx_file, options.threads, binding_for(onnx_file, options))
+    database = folder / "tuning.db"
     builds = {}
     for spent, budget in zip([0, *options.budgets], options.budgets):
         print(f"{model_name(source)}, {budget:g} s", file=sys.stderr, flush=True)
-        shapes, dims = binding.shapes, binding.dims
         if budget > spent:
-            strop.tune(onnx_file, time=budget - spent, shapes=shapes, dims=dims, threads=threads, db=database)
-        model = strop.compile(onnx_file, shapes=shapes, dims=dims, threads=threads, db=database)
+            recipe.tune(budget - spent, database)
+        model = recipe.compile(database)
         model.save(path := folder / f"{budget:g}.strop")
         builds[path.stem] = path
-    comparison = compare_many(builds, onnx_file, seeded_feeds(model, 0), [PEER], threads, options.seconds)
+    comparison = compare_many(builds, onnx_file, seeded_feeds(model, 0), [PEER], options.threads, options.seconds)
     if comparison.refusals:
         raise StropError(f"{PEER} refused {source}: {comparison.refusals[0].reason}")
     return [match for match in comparison.matches if match.peer == PEER]

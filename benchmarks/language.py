@@ -21,17 +21,20 @@ import os
 import statistics
 import subprocess
 import sys
-from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
+from importlib.metadata import version
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
-from arguments import name_list, thread_list
+from arguments import model_name, name_list, thread_list
 from engine_process import EngineProcess
 from markdown_tables import hardware, heading, row
+from programs import Recipe
+from speed_tables import label, speed_tables
+from speeds import GENAI, LLAMA, ONNX_RUNTIME, UNTUNED, Speeds, in_turns, speeds_of_rounds
 
 import strop
 from strop.compiler.accuracy import BUDGET, relative_error
@@ -43,13 +46,11 @@ from strop.measure.work.peaks import measure_memory_rate
 from strop.ops.indexing import Gather
 from strop.ops.packed import PackedGather
 from strop.report.peers.agreement import referee_outputs
-from strop.report.peers.bench import speedup
 from strop.report.peers.engines import EngineSetup, check_peers
 from strop.targets import resolve_target
 
 ENGINE = Path(__file__).with_name("language_engine.py")
 MEGABYTE = 1e6
-STROP, ONNX_RUNTIME, GENAI, LLAMA = "Strop", "ONNX Runtime", "onnxruntime-genai", "llama.cpp"
 TEXT = "The river rises in the mountains of the north, and on its way to the sea it passes"
 FLASH_ATTENTION = ("on", "off")  # llama.cpp gets the better of these in each case
 LONG_ROUNDS = 3  # at the long context, which llama-bench must read anew in each round
@@ -71,7 +72,7 @@ class LanguageModel:
     def __init__(self, path: Path, folder: Path) -> None:
         self.path = path
         self.folder = folder
-        self.name = path.resolve().parent.name if path.stem == "model" else path.stem
+        self.name = model_name(str(path))
         self.database = folder / "empty.db"
         self.database.touch()
         self.file_bytes = sum(file.stat().st_size for file in load_source(path).files)
@@ -107,7 +108,7 @@ class LanguageModel:
     def built(self, threads: int) -> Path:
         saved = self.folder / f"{threads}.strop"
         if not saved.exists():
-            strop.compile(self.path, threads=threads, db=self.database).save(saved)
+            Recipe(self.path, threads).compile(self.database).save(saved)
         return saved
 
     def opening_words(self) -> list[int]:
@@ -148,6 +149,7 @@ class LlamaBench:
     def __init__(self, program: Path, gguf: Path, threads: int) -> None:
         self._command = [str(program), "--model", str(gguf), "--threads", str(threads), "--output", "json"]
         self.flash_attention: dict[Case, str] = {}
+        self.version = ""  # known after a turn
 
     def seconds(self, case: Case) -> float:
         if case in self.flash_attention:
@@ -165,6 +167,7 @@ class LlamaBench:
         if done.returncode:
             sys.exit(f"error: llama-bench failed:\n{done.stderr}")
         (result,) = json.loads(done.stdout)
+        self.version = f"commit {result['build_commit']}"
         return float(min(result["samples_ns"]) / 1e9)
 
 
@@ -185,81 +188,57 @@ class BesideMemory:
     def share(self, case: Case, bytes_a_step: int) -> float:
         return statistics.median(bytes_a_step * case.tokens / seconds / rate for rate, seconds in self.turns[case])
 
-    def usual_rate(self) -> float:
-        return statistics.median(rate for turns in self.turns.values() for rate, _ in turns)
+    def usual_rate(self, case: Case) -> float:
+        return statistics.median(rate for rate, _ in self.turns[case])
 
 
-class Race(NamedTuple):
-    """The seconds that each engine took for one case, in each round."""
-
-    case: Case
-    rounds: Mapping[str, list[list[float]]]
-
-    @classmethod
-    def of(cls, engines: Mapping[str, Timed], case: Case, count: int) -> "Race":
-        rounds: dict[str, list[list[float]]] = {name: [] for name in engines}
-        order = deque(engines)
-        for _ in range(count):
-            for name in order:
-                rounds[name].append([engines[name].seconds(case)])
-            order.rotate()
-        return cls(case, rounds)
-
-    def tokens_per_s(self, name: str) -> float:
-        return self.case.tokens / statistics.median(seconds for (seconds,) in self.rounds[name])
-
-    def cells(self) -> list[str]:
-        """Return each engine's tokens a second, and then Strop's speed over that of the best peer."""
-        ratios = [speedup(self.rounds[STROP], theirs) for name, theirs in self.rounds.items() if name != STROP]
-        return [*(f"{self.tokens_per_s(name):,.1f}" for name in self.rounds), f"{min(ratios):.2f}x" if ratios else "-"]
+# Speed
 
 
-# The tables
+def race(model: LanguageModel, threads: int, engines: Mapping[str, Timed], case: Case, rounds: int) -> Speeds:
+    times = in_turns(list(engines), lambda name, _: [engines[name].seconds(case)], rounds)
+    speeds = speeds_of_rounds(model.name, threads, times)
+    speeds.case = str(case)
+    speeds.tokens = case.tokens
+    return speeds
 
 
-def plain_table(models: Sequence[LanguageModel], options: argparse.Namespace) -> Iterator[str]:
-    yield from heading("Model", "Threads", "Plain loop", STROP, ONNX_RUNTIME, "Strop's speed")
-    for model in models:
-        for threads in options.threads:
-            with ExitStack() as stack:
-                ways = {STROP: ("load", model.built(threads)), ONNX_RUNTIME: ("onnxruntime", model.path)}
-                engines = {name: stack.enter_context(closing(Engine(*x, model, threads))) for name, x in ways.items()}
-                for case in (Case(0, options.prompt), Case(options.prompt, options.steps)):
-                    yield row(model.name, str(threads), str(case), *Race.of(engines, case, options.rounds).cells())
-    yield f"\nTokens a second. Decoding is {options.steps} steps, and every position of a prompt gets logits."
+def in_plain_loop(model: LanguageModel, threads: int, options: argparse.Namespace) -> list[Speeds]:
+    with ExitStack() as stack:
+        ways = {UNTUNED: ("load", model.built(threads)), ONNX_RUNTIME: ("onnxruntime", model.path)}
+        engines = {name: stack.enter_context(closing(Engine(*way, model, threads))) for name, way in ways.items()}
+        cases = (Case(0, options.prompt), Case(options.prompt, options.steps))
+        results = [race(model, threads, engines, case, options.rounds) for case in cases]
+    for speeds in results:
+        speeds.versions[ONNX_RUNTIME] = version(ONNX_RUNTIME)
+    return results
 
 
-def state_table(models: Sequence[LanguageModel], options: argparse.Namespace) -> Iterator[str]:
-    peers = [name for name, given in ((GENAI, options.genai_python), (LLAMA, options.llama_bench)) if given]
-    shares = ("Share of bandwidth, weights alone", "With the cache")
-    yield from heading("Model", "Threads", "State in place", STROP, *peers, "Over the better peer", *shares)
-    notes = []
-    for model in models:
-        for threads in options.threads:
-            with ExitStack() as stack:
-                ours = Engine("load+state", model.built(threads), model, threads)
-                memory = BesideMemory(stack.enter_context(closing(ours)), threads)
-                engines: dict[str, Timed] = {STROP: memory}
-                if options.genai_python:
-                    genai = Engine("genai", model.path, model, threads, options.genai_python)
-                    engines[GENAI] = stack.enter_context(closing(genai))
-                llama = LlamaBench(options.llama_bench, options.gguf, threads) if options.llama_bench else None
-                if llama:
-                    engines[LLAMA] = llama
-                races = [Race.of(engines, case, rounds) for case, rounds in state_cases(options).items()]
-            for race in races:
-                cells = (*race.cells(), *bandwidth_cells(race.case, model, memory))
-                yield row(model.name, str(threads), str(race.case), *cells)
-            rate = memory.usual_rate()
-            settings = f"; llama.cpp's flash attention {', '.join(llama.flash_attention.values())}" if llama else ""
-            weights = f"a step reads {model.read_bytes / MEGABYTE:.1f} MB of weights"
-            notes.append(f"{model.name}, threads {threads}: {weights}; memory gives {rate / 1e9:.1f} GB/s{settings}.")
-    yield f"\nTokens a second. Decoding is {options.steps} steps."
-    if GENAI in peers:
-        yield "onnxruntime-genai computes logits for every position of a prompt, and the others only for the last."
-    if LLAMA in peers:
-        yield "llama.cpp has a cache of float16 and picks no tokens. Each of its turns is the better of two runs."
-    yield from notes
+def with_state(model: LanguageModel, threads: int, options: argparse.Namespace) -> list[Speeds]:
+    versions = {}
+    with ExitStack() as stack:
+        ours = Engine("load+state", model.built(threads), model, threads)
+        memory = BesideMemory(stack.enter_context(closing(ours)), threads)
+        engines: dict[str, Timed] = {UNTUNED: memory}
+        if options.genai_python:
+            genai = Engine("genai", model.path, model, threads, options.genai_python)
+            engines[GENAI] = stack.enter_context(closing(genai))
+            versions[GENAI] = installed_version(options.genai_python, GENAI)
+        llama = LlamaBench(options.llama_bench, options.gguf, threads) if options.llama_bench else None
+        if llama:
+            engines[LLAMA] = llama
+        results = {case: race(model, threads, engines, case, rounds) for case, rounds in state_cases(options).items()}
+    if llama:
+        versions[LLAMA] = llama.version
+    for case, speeds in results.items():
+        speeds.versions = versions
+        speeds.extras = bandwidth_columns(case, model, memory)
+    return list(results.values())
+
+
+def installed_version(python: str, package: str) -> str:
+    program = f"from importlib.metadata import version; print(version({package!r}))"
+    return subprocess.check_output([python, "-c", program], text=True).strip()
 
 
 def state_cases(options: argparse.Namespace) -> dict[Case, int]:
@@ -270,11 +249,35 @@ def state_cases(options: argparse.Namespace) -> dict[Case, int]:
     return cases
 
 
-def bandwidth_cells(case: Case, model: LanguageModel, memory: BesideMemory) -> list[str]:
+def bandwidth_columns(case: Case, model: LanguageModel, memory: BesideMemory) -> dict[str, float]:
+    """Return how much of the memory's bandwidth Strop's steps use. A prompt is limited by arithmetic instead."""
     if not case.context:
-        return ["", ""]
+        return {}
     with_cache = model.read_bytes + model.cache_bytes(case.context + case.tokens // 2)
-    return [f"{memory.share(case, nbytes):.0%}" for nbytes in (model.read_bytes, with_cache)]
+    return {
+        "Memory GB/s": memory.usual_rate(case) / 1e9,
+        "% used by weights": 100 * memory.share(case, model.read_bytes),
+        "% with the cache": 100 * memory.share(case, with_cache),
+    }
+
+
+# The tables
+
+
+def plain_table(models: Sequence[LanguageModel], options: argparse.Namespace) -> Iterator[str]:
+    runs = (in_plain_loop(model, threads, options) for model in models for threads in options.threads)
+    yield from speed_tables([speeds for run in runs for speeds in run])
+    yield f"The plain loop. Decoding is {options.steps} steps, and every position of a prompt gets logits."
+
+
+def state_table(models: Sequence[LanguageModel], options: argparse.Namespace) -> Iterator[str]:
+    runs = (with_state(model, threads, options) for model in models for threads in options.threads)
+    yield from speed_tables([speeds for run in runs for speeds in run])
+    yield f"A state in place. Decoding is {options.steps} steps."
+    if options.genai_python:
+        yield "onnxruntime-genai computes logits for every position of a prompt, and the others only for the last."
+    if options.llama_bench:
+        yield "llama.cpp has a cache of float16 and picks no tokens. Each of its turns is the better of two runs."
 
 
 def accuracy_table(models: Sequence[LanguageModel], options: argparse.Namespace) -> Iterator[str]:
@@ -284,8 +287,8 @@ def accuracy_table(models: Sequence[LanguageModel], options: argparse.Namespace)
         prompt = model.opening_words()
         ways = {
             ONNX_RUNTIME: ("onnxruntime", model.path),
-            f"{STROP}, plain loop": ("load", model.built(threads)),
-            f"{STROP}, state": ("load+state", model.built(threads)),
+            "Strop, plain loop": ("load", model.built(threads)),
+            "Strop, state": ("load+state", model.built(threads)),
         }
         saved = model.folder / "logits.npy"
         tokens: list[int] = []
@@ -302,7 +305,7 @@ def accuracy_table(models: Sequence[LanguageModel], options: argparse.Namespace)
             ratio = f"{errors[name] / errors[ONNX_RUNTIME]:.2f}x" if errors[ONNX_RUNTIME] else "-"
             largest = max(relative_error([got], [want]) for got, want in zip(own, reference))
             same = np.mean(own.argmax(-1) == reference.argmax(-1))
-            yield row(model.name, name, f"{errors[name]:.3g}", ratio, f"{largest:.1e}", f"{same:.1%}")
+            yield row(model.name, label(name), f"{errors[name]:.3g}", ratio, f"{largest:.1e}", f"{same:.1%}")
     yield f"\nThe logits of {options.accuracy_steps} steps, on the tokens that ONNX Runtime picks."
     yield "They are compared with ONNX Runtime's when it keeps all activations in float32."
     yield f"The largest error is a share of a step's largest logit. A float32 model's budget is {BUDGET:.0e}."
@@ -340,7 +343,7 @@ def startup_table(models: Sequence[LanguageModel], options: argparse.Namespace) 
                     before, after, peak = engine.bytes_after_import, engine.resident_bytes(), engine.peak_bytes()
             growth = (after - before) / (model.file_bytes + cache_bytes)
             cells = (f"{before / MEGABYTE:.0f}", f"{after / MEGABYTE:.0f}", f"{growth:.2f}x", f"{peak / MEGABYTE:.0f}")
-            yield row(model.name, name, f"{engine.load_s:.2f}", f"{engine.import_s:.2f}", *cells)
+            yield row(model.name, label(name), f"{engine.load_s:.2f}", f"{engine.import_s:.2f}", *cells)
         sizes = f"{model.file_bytes / MEGABYTE:.0f} MB of ONNX files, and a cache of {cache_bytes / MEGABYTE:.1f} MB"
         notes.append(f"{model.name}: {sizes}.")
     yield f"\nResident memory, after a prompt of {case.context} and {case.tokens} steps. Strop uses a state."
@@ -355,7 +358,7 @@ PARTS: dict[str, Callable[[Sequence[LanguageModel], argparse.Namespace], Iterato
 }
 
 
-def parse_options() -> argparse.Namespace:
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
     add("models", type=Path, nargs="+", metavar="MODEL.onnx")
@@ -373,6 +376,11 @@ def parse_options() -> argparse.Namespace:
     add("--long", type=int, default=2048, metavar="TOKENS", help="the long context; 0 for none (2048)")
     add("--rounds", type=int, default=5, metavar="N", help=f"(5, and at most {LONG_ROUNDS} at the long context)")
     add("--accuracy-steps", type=int, default=200, metavar="N", help="(200)")
+    return parser
+
+
+def parse_options() -> argparse.Namespace:
+    parser = make_parser()
     options = parser.parse_args()
     if not PARTS.keys() >= set(options.parts):
         parser.error(f"the parts are {', '.join(PARTS)}")

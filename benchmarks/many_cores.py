@@ -46,8 +46,7 @@ class Programs:
     """One model's programs for each thread count. With a `folder`, each is compiled only if it is not yet there."""
 
     def __init__(self, source: str, db: Path, args: argparse.Namespace) -> None:
-        name = model_name(source)
-        self.name = Path(source).parent.name if name == "model" else name
+        self.name = model_name(source)
         self._source = source
         self._db = db
         self._folder: Path | None = args.programs

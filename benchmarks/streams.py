@@ -31,13 +31,16 @@ from typing import Any
 
 from arguments import duration, name_list, thread_list
 from markdown_tables import hardware, heading, row
+from programs import Recipe
+from speed_tables import speed_tables
+from speeds import TUNED, UNTUNED, Speeds, speeds_of_comparison
 
 import strop
 from strop.compiler.expected import ExpectedSizes, SizeHints, expected_of_program
 from strop.compiler.samples import Feeds, Sample, read_arrays, request_files
 from strop.compiler.size_ranges import draw_requests
 from strop.ir.substitution import at_sizes
-from strop.report.peers.bench import Comparison, compare_many, compare_on_stream
+from strop.report.peers.bench import compare_many, compare_on_stream
 from strop.report.peers.engines import check_peers
 from strop.runtime import read_program
 
@@ -65,11 +68,11 @@ class Stream:
         """Return the open program's file. A database that is in the folder already is not tuned further."""
         label = f"{self.name}-{threads}-{tune_seconds:g}s"
         database = self.folder / f"{label}.db"
+        recipe = Recipe(self.path, threads)
         if tune_seconds and not database.exists():
-            strop.tune(self.path, time=tune_seconds, threads=threads, db=database)
-        database.touch()
+            recipe.tune(tune_seconds, database)
         saved = self.folder / f"{label}.strop"
-        strop.compile(self.path, threads=threads, db=database).save(saved)
+        recipe.compile(database).save(saved)
         return saved
 
     def expected(self, saved: Path) -> ExpectedSizes:
@@ -91,35 +94,19 @@ def load_stream(path: Path, folder: Path, options: argparse.Namespace) -> Stream
     return stream
 
 
+def beside_peers(stream: Stream, threads: int, options: argparse.Namespace) -> Speeds:
+    files = {UNTUNED: stream.built(threads)}
+    if options.tune:
+        files[TUNED] = stream.built(threads, options.tune)
+    sizes = stream.expected(files[UNTUNED])
+    comparison = compare_on_stream(files, stream.path, stream.requests, sizes, options.vs, threads, NO_TIME_LIMIT)
+    return speeds_of_comparison(stream.name, comparison, is_stream=True)
+
+
 def peers_table(streams: Sequence[Stream], options: argparse.Namespace) -> Iterator[str]:
-    builds = {"untuned": 0, "tuned": options.tune} if options.tune else {"untuned": 0}
-    times = (f"{name} ms" for name in (*options.vs, *builds))
-    yield from heading("Model", "Threads", *times, *(f"{name}, over the better peer" for name in builds), "Error")
-    for threads in options.threads:
-        ratios: dict[str, list[float]] = {name: [] for name in builds}
-        for stream in streams:
-            files = {name: stream.built(threads, seconds) for name, seconds in builds.items()}
-            sizes = stream.expected(files["untuned"])
-            result = compare_on_stream(files, stream.path, stream.requests, sizes, options.vs, threads, NO_TIME_LIMIT)
-            for refusal in result.refusals:
-                print(f"{stream.name}: no result from {refusal.name}: {refusal.reason}", file=sys.stderr)
-            against_peers = [match for match in result.matches if match.peer in options.vs]
-            if not against_peers:
-                continue
-            for name in builds:
-                ratios[name].append(min(match.speedup for match in against_peers if match.name == name))
-            means = (mean_milliseconds(result, name) for name in (*options.vs, *builds))
-            error = f"{max(match.error for match in against_peers):.0e}"
-            yield row(stream.name, str(threads), *means, *(f"{ratios[name][-1]:.2f}x" for name in builds), error)
-        if ratios["untuned"]:
-            overall = (f"**{statistics.geometric_mean(ratios[name]):.2f}x**" for name in builds)
-            yield row("Geometric mean", str(threads), *[""] * (len(options.vs) + len(builds)), *overall, "")
-    yield f"\nTimes are means over up to {options.requests} requests. Tuning had {options.tune:g} s and no sizes."
-
-
-def mean_milliseconds(result: Comparison, name: str) -> str:
-    timing = result.timing(name)
-    return f"{1e3 * timing.total_s / timing.runs:.2f}" if timing else "-"
+    results = [beside_peers(stream, threads, options) for stream in streams for threads in options.threads]
+    yield from speed_tables(results)
+    yield f"Times are means over up to {options.requests} requests. Tuning had {options.tune:g} s and no sizes."
 
 
 def first_call_table(streams: Sequence[Stream], options: argparse.Namespace) -> Iterator[str]:
@@ -218,7 +205,7 @@ PARTS: dict[str, Callable[[Sequence[Stream], argparse.Namespace], Iterator[str]]
 }
 
 
-def main() -> None:
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
     add("models", type=Path, nargs="+", metavar="MODEL.onnx")
@@ -231,6 +218,11 @@ def main() -> None:
     add("--sizes", type=int, default=1000, metavar="N", help="distinct sizes for `memory`, if there are so many (1000)")
     add("--seconds", type=duration, default=1.5, help="of timing at each size, for `exact` (1.5)")
     add("--keep", type=Path, metavar="FOLDER", help="keep the databases here, so that a later run need not tune again")
+    return parser
+
+
+def main() -> None:
+    parser = make_parser()
     options = parser.parse_args()
     if not PARTS.keys() >= set(options.parts):
         parser.error(f"the parts are {', '.join(PARTS)}")

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import onnx
 import pytest
+from manual.pages import follow, page, section
 
 import strop
 
@@ -54,16 +55,16 @@ def test_dimensions_the_better_peer_and_the_gain_from_two_threads(need, tmp_path
     one, two = (result["comparison"] for result in json.loads((tmp_path / "out.json").read_text())["results"])
     speedups = [match["speedup"] for match in one["matches"]]
     gains = [a["median_s"] / b["median_s"] for a, b in zip(one["timings"], two["timings"])]
-    assert "untuned vs the better of onnxruntime and openvino" in done.stdout
+    assert "Untuned over the fastest peer" in done.stdout
     for ratios in ([*speedups, min(speedups)], gains):
         assert " | ".join(f"{ratio:.2f}x" for ratio in ratios) in done.stdout
 
 
-def test_no_tuning_and_no_peers():
-    done = benchmark("zoo:tiny", "--time", "0", "--vs", "", "--shapes", "elsewhere:1x2")
-    assert done.returncode == 0, done.stderr
-    assert "| Model | untuned ms | untuned error |" in done.stdout
-    assert "unchecked" in done.stdout
+def test_the_manuals_command_with_no_tuning_and_no_peers(monkeypatch):
+    monkeypatch.chdir(SCRIPT.parents[1])
+    brief = "zoo:tiny --time 0 --threads 1 --seconds 0 --vs '' --shapes elsewhere:1x2"
+    (printed,) = follow(section(page("benchmarks.md"), "Your own models"), 1, {"zoo:resnet18 --time 60": brief})
+    assert "| Model | Threads | Untuned ms |\n" in printed
 
 
 @pytest.mark.parametrize(

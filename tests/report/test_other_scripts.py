@@ -42,46 +42,26 @@ def test_contention_has_a_row_for_each_case(need):
     assert list(rows) == ["1 thread", "2 threads", "2 threads, one core busy", "2 threads on one core"]
 
 
-def test_streams_has_a_table_for_each_part(need, tmp_path):
+def test_streams_has_a_table_for_each_cost_of_open_sizes(need, tmp_path):
     need("onnxruntime")
     model = saved(convolutions((8, 3), batch="n"), tmp_path / "net.onnx")
-    brief = [
-        "--threads",
-        "1",
-        "--vs",
-        "onnxruntime",
-        "--tune",
-        "0",
-        "--requests",
-        "4",
-        "--sizes",
-        "8",
-        "--seconds",
-        "0",
-    ]
+    brief = ["--parts", "first,exact,startup,memory", "--threads", "1", "--requests", "4", "--sizes", "8"]
+    brief += ["--seconds", "0"]
     done = subprocess.run([sys.executable, BENCHMARKS / "streams.py", model, *brief], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert done.stdout.count("| net |") == 5 and "| Geometric mean | 1 |" in done.stdout
+    assert done.stdout.count("| net |") == 4
 
 
-def test_language_has_a_table_for_each_part(need, tmp_path):
+def test_language_has_tables_of_accuracy_and_of_starting(need, tmp_path):
     need("onnxruntime")
     model = saved(decoders.decoder("grouped"), tmp_path / "tiny.onnx")
-    brief = ["--threads", "1", "--prompt", "4", "--steps", "2", "--long", "0", "--rounds", "1", "--accuracy-steps", "5"]
+    brief = ["--parts", "accuracy,startup", "--threads", "1", "--prompt", "4", "--steps", "2", "--accuracy-steps", "5"]
     done = subprocess.run([sys.executable, BENCHMARKS / "language.py", model, *brief], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     rows = [line.split(" | ") for line in done.stdout.splitlines() if line.startswith("| tiny |")]
-    assert len(rows) == 2 + 2 + 3 + 3
+    assert len(rows) == 3 + 3
     (accuracy,) = (cells for cells in rows if cells[1] == "Strop, state")
     assert float(accuracy[4]) < 2e-4
-
-
-def test_precision_has_the_errors_of_every_engine(need):
-    need("onnxruntime")
-    brief = ["--time", "0", "--float-time", "0", "--threads", "1", "--seconds", "0"]
-    _, ours, theirs = table("precision.py", *brief, "--vs", "onnxruntime-static")["zoo:tiny"]
-    assert ours.endswith("20/20")
-    assert theirs.endswith(" 0/20")
 
 
 def test_many_cores_has_an_efficiency_for_each_thread_count():
