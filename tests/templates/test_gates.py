@@ -17,6 +17,7 @@ from strop.frontends.onnx import read_model
 from strop.graph.courses import Course
 from strop.templates import Workload
 from strop.templates.cpu.direct import DirectConv
+from strop.templates.cpu.paired import PairedProduct
 
 
 def excited(net, shape, filters, is_gate_first=False):
@@ -30,7 +31,7 @@ def excited(net, shape, filters, is_gate_first=False):
 
 
 @draws(2)
-@pytest.mark.parametrize("template", [DirectConv], ids=lambda t: t.template)
+@pytest.mark.parametrize("template", [DirectConv, PairedProduct], ids=lambda t: t.template)
 def test_any_schedule_applies_the_gate(template, seed):
     draw, net, target = Random(f"{template.template} {seed}"), Net(seed), RUNNABLE[seed % len(RUNNABLE)]
     images = 1 if template is DirectConv else draw.randint(1, 3)

@@ -8,7 +8,7 @@ import numpy as np
 from strop.ir.builder import MaskedSpan
 from strop.ir.dtypes import FLOAT32
 from strop.ir.expr import Expr, fma, shuffle
-from strop.ir.loops import Array, Pointer, round_up
+from strop.ir.loops import Array, round_up
 from strop.templates.cpu.flat_product import FlatProduct
 from strop.templates.register_tile import Panels, line_elements
 from strop.templates.rounding import ByLength, RowReader, Scale
@@ -45,11 +45,11 @@ class UnitLength(ByLength):
         return x * scale.factor
 
 
-def weighed(read: RowReader, importance: Pointer) -> RowReader:
-    """Return a reader that multiplies each step by its importance, by which `pack` has divided its weights."""
+def weighed(read: RowReader, factors: RowReader) -> RowReader:
+    """Return a reader that multiplies each step by its factor."""
 
     def read_weighed(steps: MaskedSpan) -> Expr:
-        return read(steps) * (importance + steps.start).load(steps.size)
+        return read(steps) * factors(steps)
 
     return read_weighed
 

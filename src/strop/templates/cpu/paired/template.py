@@ -1,5 +1,6 @@
 """The knobs, the loops and the estimate of a paired product."""
 
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from math import sqrt
 from typing import ClassVar
@@ -7,15 +8,16 @@ from typing import ClassVar
 from strop.graph.task import Variant
 from strop.ir.builder import KernelBuilder
 from strop.ir.dtypes import FLOAT32
-from strop.ir.expr import Expr, minimum
-from strop.ir.loops import Packing, ceil_div, round_up
+from strop.ir.expr import Expr, constant, minimum
+from strop.ir.loops import Packing, View, ceil_div, round_up
 from strop.ir.sizes import is_open, maybe
 from strop.templates import cost, fitted
 from strop.templates.cpu.flat_product import flat_product, is_flat_product
 from strop.templates.cpu.held import Held
 from strop.templates.cpu.paired.operands import HEAD_STEPS, UnitLength, importance_size, pack, weighed
 from strop.templates.cpu.paired.sums import PairedSums, paired_cycles, paired_tiles
-from strop.templates.operands import Operands, epilogue_cycles, is_float32
+from strop.templates.gates import apart_from_gate, ungated, ungated_workload
+from strop.templates.operands import CHANNEL, Operands, epilogue_cycles, is_float32
 from strop.templates.register_tile import Blocks, Panels, PrefetchRange, RegisterTile, block_sizes, product_traits
 from strop.templates.rounding import RoundedRows, RowReader, row_cycles, strided
 from strop.templates.template import Template, Workload, knob
@@ -68,6 +70,7 @@ class PairedProduct(Template):
 
     @classmethod
     def applies(cls, variant: Variant) -> bool:
+        variant = ungated(variant)
         if not is_flat_product(variant.task) or not is_float32(variant) or variant.has_blocks:
             return False
         weights = variant.inputs[1]
@@ -78,7 +81,15 @@ class PairedProduct(Template):
             maybe(product.rows >= _LEAST_ROWS) and product.depth >= _LEAST_DEPTH and product.columns >= _LEAST_COLUMNS
         )
 
+    @classmethod
+    def choices(cls, workload: Workload) -> dict[str, Sequence[Hashable]]:
+        return super().choices(ungated_workload(workload))
+
     def emit(self, k: KernelBuilder, io: Operands) -> None:
+        with apart_from_gate(k, io) as (operands, gate):
+            self._multiply(k, operands, gate)
+
+    def _multiply(self, k: KernelBuilder, io: Operands, gate: View | None) -> None:
         product = flat_product(io.variant.task)
         lanes = io.target.lanes
         blocks = Blocks(product.rows, self.tile.rows, self.block)
@@ -94,7 +105,11 @@ class PairedProduct(Template):
 
             def source(row: Expr) -> RowReader:
                 start, stride = product.input(io.inputs[0], first + row)
-                return weighed(strided(k.pin(start, "row"), stride), importance=packed)
+                read = strided(k.pin(start, "row"), stride)
+                if gate:
+                    image, *_ = product.output_index(first + row, constant(0))
+                    read = weighed(read, strided(k.pin(gate.at(image, 0, 0, 0), "gate"), gate.strides[CHANNEL]))
+                return weighed(read, strided(packed))  # by the importance of each step
 
             with held.unless_it_is(block):
                 scaled.round(0, end - first, source)
@@ -118,18 +133,20 @@ class PairedProduct(Template):
                     io.finish(results, product.column_axis)
 
     def error(self, workload: Workload) -> float:
-        return workload.rounding_error * _AMPLIFICATION * sqrt(flat_product(workload.task).depth)
+        return workload.rounding_error * _AMPLIFICATION * sqrt(flat_product(ungated(workload.variant).task).depth)
 
     def work(self, workload: Workload) -> tuple[int, int]:
         flops, constant_bytes = super().work(workload)
         return flops * 2 // 3 if workload.target.has_spare_adders else flops, constant_bytes
 
     def traits(self, workload: Workload) -> dict[str, float]:
+        workload = ungated_workload(workload)
         product = flat_product(workload.task)
         blocks = Blocks(product.rows, self.tile.rows, self.block)
         return product_traits(workload, self.tile, blocks, product.depth, product.columns, workload.dot)
 
     def estimate(self, workload: Workload) -> float:
+        workload = ungated_workload(workload)  # a gate adds next to nothing to the scaling of a row
         product = flat_product(workload.task)
         lanes = workload.target.lanes
         blocks = Blocks(product.rows, self.tile.rows, self.block)
