@@ -48,6 +48,7 @@ def test_every_kind_of_source_is_read_and_left_unchanged(tmp_path):
 def test_names():
     sources = ("zoo:tiny", "a/resnet.v2.onnx", "bert/model.onnx", "model.onnx", b"", sample())
     assert list(map(source_name, sources)) == ["tiny", "resnet.v2", "bert", "model", "model", "test"]
+    assert source_name("minilm/onnx/model.onnx") == "minilm"
 
 
 @pytest.mark.parametrize(

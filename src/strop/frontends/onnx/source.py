@@ -113,8 +113,11 @@ def source_name(source: Source) -> str:
     path = Path(source)
     if os.fspath(source).startswith(hub.SCHEME) and path.stem == "model" and len(path.parts) > 3:
         return path.parts[2].partition("@")[0]
-    # Model repositories call every file model.onnx, and only the folder tells them apart.
-    return (path.parent.name if path.stem == "model" else "") or path.stem.removeprefix(_ZOO)
+    if path.stem != "model":
+        return path.stem.removeprefix(_ZOO)
+    # Model repositories call every file model.onnx or onnx/model.onnx, and only the folder above tells them apart.
+    folder = path.parent.parent if path.parent.name == "onnx" else path.parent
+    return folder.name or "model"
 
 
 def load_proto(source: Source) -> onnx.ModelProto:
