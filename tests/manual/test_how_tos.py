@@ -48,7 +48,8 @@ def test_the_readme_among_spaces_and_accents(tmp_path, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(folder))
     model = folder / "réseau 層.onnx"
     onnx.save(zoo.build("tiny"), model)
-    follow(page("../README.md"), 2, TINY | {"zoo:resnet18": shlex.quote(str(model))})
+    in_python = {'"zoo:resnet18"': repr(str(model))}
+    follow(page("../README.md"), 2, in_python | TINY | {"zoo:resnet18": shlex.quote(str(model))})
     assert "réseau 層" in Path("report.html").read_text("utf-8")
     assert len(list(strop.Database().trials())) == 2 and any((folder / "STROP_CACHE").iterdir())
     assert "Wrote" in cli("compile", model, "-o", folder / "modèle 層.strop").stdout  # through a pipe, in any encoding
@@ -106,7 +107,7 @@ def test_changing_sizes():
 def test_serving_embeddings():
     pytest.importorskip("tokenizers", "1")
     printed = follow(page("how-to/serve-embeddings.md"), 1, programs={"hf": hub.hf})
-    assert "as in the sample requests" in printed.by("strop tune")
+    assert "Open sizes of minilm: batch_size 4, " in printed.by("strop tune")
     embed, texts = printed.names["embed"], printed.names["texts"]
     peer = onnxruntime.InferenceSession("minilm/onnx/model.onnx")
     one_by_one = np.concatenate([embed(peer, [text]) for text in texts])
@@ -245,6 +246,7 @@ def test_extending_with_a_pass():
     assert "abs" in after.read_text("utf-8") and "sqrt" not in after.read_text("utf-8")
 
 
+@pytest.mark.filterwarnings("ignore:.*the budget ended first")
 def test_extending_the_search(capsys):
     follow(page("extending/templates.md"), 3)
     assert re.search(r"(?m)^ok .*row_by_row", capsys.readouterr().out)
