@@ -102,7 +102,7 @@ def test_seven_outputs_waste_no_multiplication(stride, size, multiplications):
 def test_the_predicted_error_on_a_small_image_is_fair(stride, size):
     x, weights = noise(1, 128, 14, 14), noise(16, 128, 3, 3)
     variant = plain_variant(Conv((stride, stride), (1, 1), (1,) * 4), x, weights, constants=[1])
-    schedule = SmallWinograd(size, RegisterTile(10, 1))
+    schedule = SmallWinograd(size, RegisterTile(10, 1), shared=False)
     ratio = measured_error(variant, schedule, x, weights) / schedule.error(Workload(variant, NATIVE))
     assert 1 / 3 < ratio < 2
 

@@ -9,6 +9,7 @@ from strop.templates.template import Workload
 
 CYCLES_PER_SECOND = 3e9
 FEW_THREADS = 2  # a pool of up to so many has the cheap barrier
+TIE_BREAK = 1  # is added to the more complex of two forms, so that the simpler one wins a tie
 
 
 def fetch(workload: Workload, elements: float, footprint: float) -> float:

@@ -10,6 +10,7 @@ from strop.ir.expr import Expr, Index, constant, minimum, with_lanes
 from strop.ir.loops import Array, Packing, Pointer, View, ceil_div, round_up
 from strop.templates.correlation import correlation
 from strop.templates.cpu.cook_toom import Matrix, multiply
+from strop.templates.cpu.held import Held
 from strop.templates.cpu.small_winograd.axis import AxisPlan
 from strop.templates.cpu.small_winograd.products import Segment, Sweeps, slices, steps_a_turn, sweeps
 from strop.templates.operands import CHANNEL, Operands
@@ -21,13 +22,16 @@ from strop.templates.scalars import scalars_by_lane
 class SmallWinogradKernel:
     """Transformed inputs and products are indexed (image, position along the height, along the width, channel)."""
 
-    def __init__(self, k: KernelBuilder, io: Operands, down: AxisPlan, across: AxisPlan, tile: RegisterTile) -> None:
+    def __init__(
+        self, k: KernelBuilder, io: Operands, down: AxisPlan, across: AxisPlan, tile: RegisterTile, shared: bool
+    ) -> None:
         conv = correlation(io.variant.task)
         self.k = k
         self.io = io
         self.conv = conv
         self.down = down
         self.across = across
+        self.shared = shared
         self.unroll = steps_a_turn(io.dot, io.target)
         self.lanes = io.target.lanes
         self.dtype = io.dot.accumulator
@@ -39,7 +43,8 @@ class SmallWinogradKernel:
         self.panels = Panels(depth, conv.filters, tile.vectors * self.lanes, self.lanes, dot=io.dot)
         self.weights = k.packed(1, Packing(_pack, (tuple(self.slices), self.panels), self.panels.size, self.dtype))
         shape = (down.positions, across.positions)
-        self.inputs = stacked_matrices(k, "spectra", *shape, conv.channels, conv.images, dtype=self.dtype)
+        images = conv.images if shared else None
+        self.inputs = stacked_matrices(k, "spectra", *shape, conv.channels, images, dtype=self.dtype)
         self.products = stacked_matrices(k, "products", *shape, self.panels.width, dtype=self.dtype)
         columns = max(conv.axes[-1].inputs, conv.axes[-1].outputs)
         self.halfway = stacked_matrices(k, "partial", down.positions, columns, self.lanes, dtype=self.dtype)
@@ -47,28 +52,39 @@ class SmallWinogradKernel:
     def emit(self) -> None:
         k = self.k
         conv = self.conv
-        lanes = min(self.lanes, conv.channels)
-        for image, vector in k.parallel(conv.images, ceil_div(conv.channels, lanes)):
-            first = k.let(minimum(vector * lanes, conv.channels - lanes))  # the last vector is moved back to fit
-            self._transform_inputs(image, Span(first, lanes))
-        for panel, image in k.parallel(self.panels.count, conv.images):
-            for filters in k.tile(conv.filters, self.panels.width, panel):
-                self._multiply(image, filters)
-                for columns in k.tiles(filters.size, self.lanes, name="vector"):
-                    self._transform_outputs(image, filters.start, columns)
+        vectors = ceil_div(conv.channels, self.lanes)
+        if self.shared:
+            for image, vector in k.parallel(conv.images, vectors):
+                self._transform_inputs(image, vector)
+            for panel, image in k.parallel(self.panels.count, conv.images):
+                self._compute_panel(image, panel)
+            return
+        held = Held(k)
+        for image, panel in k.parallel(conv.images, self.panels.count):
+            with held.unless_it_is(image):
+                for vector in k.loop(vectors, name="vector"):
+                    self._transform_inputs(image, vector)
+            self._compute_panel(image, panel)
 
-    def _transform_inputs(self, image: Expr, channels: Span) -> None:
+    def _compute_panel(self, image: Expr, panel: Expr) -> None:
+        for filters in self.k.tile(self.conv.filters, self.panels.width, panel):
+            self._multiply(image, filters)
+            for columns in self.k.tiles(filters.size, self.lanes, name="vector"):
+                self._transform_outputs(image, filters.start, columns)
+
+    def _transform_inputs(self, image: Expr, vector: Expr) -> None:
         k = self.k
         x = self.io.inputs[0]
         height, width = x.shape[2:]
-        lanes = channels.size
+        lanes = min(self.lanes, self.conv.channels)
+        channel = k.let(minimum(vector * lanes, self.conv.channels - lanes))  # the last vector is moved back to fit
         for column in k.loop(width, name="column"):
-            pixels = _Line(k, x, (image, channels.start, None, column), lanes, x.stride(CHANNEL))
+            pixels = _Line(k, x, (image, channel, None, column), lanes, x.stride(CHANNEL))
             halfway = _Line(k, self.halfway, (0, None, column, 0), lanes)
             _transform_line(k, self.down, height, pixels.load, halfway.store)
         for row in k.loop(self.down.positions, name="row"):
             halfway = _Line(k, self.halfway, (0, row, None, 0), lanes)
-            inputs = _Line(k, self.inputs, (image, row, None, channels.start), lanes)
+            inputs = _Line(k, self.inputs, (image, row, None, channel), lanes)
             _transform_line(k, self.across, width, halfway.load, inputs.store)
 
     def _multiply(self, image: Expr, filters: Span) -> None:

@@ -60,11 +60,13 @@ def _tiles(workload: Workload) -> list[RegisterTile]:
 class SmallWinograd(Template):
     """Winograd convolution of a whole small image, with weights that are only half transformed at compile time.
 
-    for each vector of channels (parallel): transform the image
-    for each panel of filters (parallel):
+    for each image and panel of filters (parallel):
+        transform the image, unless this thread has just done so
         for each point along the height, and each register tile of positions:
             for each channel: transform the weights along the width, and multiply
         transform the products back, finish and store
+
+    With `shared`, all images are transformed in a stage of their own.
     """
 
     template: ClassVar[str] = "small_winograd"
@@ -73,6 +75,7 @@ class SmallWinograd(Template):
 
     size: tuple[int, ...] = knob(_sizes, "outputs of one Winograd tile, along the height and the width")
     tile: RegisterTile = knob(_tiles, "positions x vectors of filters held in registers")
+    shared: bool = knob([False, True], "let threads share the transformed image, or each transform it for itself")
 
     @classmethod
     def applies(cls, variant: Variant) -> bool:
@@ -86,7 +89,7 @@ class SmallWinograd(Template):
         return all(map(_is_suitable, conv.axes))
 
     def emit(self, k: KernelBuilder, io: Operands) -> None:
-        SmallWinogradKernel(k, io, *_plans(io.variant.task, self.size), self.tile).emit()
+        SmallWinogradKernel(k, io, *_plans(io.variant.task, self.size), self.tile, self.shared).emit()
 
     def error(self, workload: Workload) -> float:
         down, across = _plans(workload.task, self.size)
@@ -106,25 +109,30 @@ class SmallWinograd(Template):
         down, across = _plans(workload.task, self.size)
         positions = conv.images * down.positions * across.positions
         inputs = positions * conv.channels
+        held_inputs = inputs if self.shared else inputs // conv.images
         channel_vectors = ceil_div(conv.channels, lanes)
         filter_vectors = ceil_div(conv.filters, lanes)
         panels = ceil_div(filter_vectors, self.tile.vectors)
 
         first_stage = positions * channel_vectors * fitted.SMALL_WINOGRAD_INPUT
-        first_stage += fitted.SCRATCH_WRITE_FETCHES * cost.fetch(workload, inputs, inputs)
+        first_stage += fitted.SCRATCH_WRITE_FETCHES * cost.fetch(workload, inputs, held_inputs)
         x = workload.variant.inputs[0]
         if x.strides[CHANNEL] > 1:  # each lane is loaded by itself
             first_stage += x.type.size * fitted.AUTO_STRIDED_LOADS
 
-        second_stage = self._multiply_cycles(workload, down, across)
+        second_stage = self._multiply_cycles(workload, down, across, held_inputs)
         second_stage += positions * filter_vectors * fitted.SMALL_WINOGRAD_OUTPUT
         second_stage += conv.pixels * filter_vectors * epilogue_cycles(workload.variant)
-        # Each thread reads all the transformed inputs of its images.
-        second_stage += cost.exchange(workload, inputs) * min(ceil_div(workload.threads, conv.images), panels)
+        readers = min(ceil_div(workload.threads, conv.images), panels)  # the threads that work on one image
+        if not self.shared:
+            preparing = first_stage + cost.exchange(workload, x.type.size)
+            return cost.on_threads(workload, readers * preparing + second_stage, conv.images * panels)
+        first_stage += cost.exchange(workload, inputs)  # the lines that a thread writes were last read by others
+        second_stage += readers * cost.exchange(workload, inputs)
         first_elapsed = cost.on_threads(workload, first_stage, conv.images * channel_vectors)
-        return first_elapsed + cost.on_threads(workload, second_stage, conv.images * panels)
+        return first_elapsed + cost.on_threads(workload, second_stage, conv.images * panels) + cost.TIE_BREAK
 
-    def _multiply_cycles(self, workload: Workload, down: AxisPlan, across: AxisPlan) -> float:
+    def _multiply_cycles(self, workload: Workload, down: AxisPlan, across: AxisPlan, held_inputs: int) -> float:
         conv = correlation(workload.task)
         lanes = workload.target.lanes
         filter_vectors = ceil_div(conv.filters, lanes)
@@ -143,11 +151,14 @@ class SmallWinograd(Template):
 
         # Each register tile reads its slice, and each panel reads all the inputs.
         rereading = cost.fetch(workload, taps_read, slice_size)
-        all_inputs = conv.images * inputs
         panel_count = ceil_div(filter_vectors, self.tile.vectors)
-        rereading += cost.fetch(workload, panel_count * inputs, all_inputs + 2 * slice_size)
+        rereading += cost.fetch(workload, panel_count * inputs, held_inputs + 2 * slice_size)
         one_image = cost.overlapped(cycles, rereading, fitted.REREAD_HIDDEN)
         all_images = conv.images * one_image
+        if not self.shared:  # each further image reads all the weights again
+            reading = cost.fetch(workload, weights, weights + inputs)
+            later_image = cost.overlapped(one_image, reading, fitted.PREFETCHED_WEIGHTS_HIDDEN)
+            all_images = one_image + (conv.images - 1) * later_image
         return cost.with_first_fetch(workload, all_images, weights, conv.images, prefetch=True)
 
 
