@@ -10,363 +10,38 @@ needed: above, once for whole vectors, and once more if the last vector is narro
 
 A Python loop over `range` is unrolled, since every turn adds its own statements.
 
-Any extent may be open (see `ir.sizes`). Tiles then keep their size, and the loops around them take their length at run
-time. What is left over is done in smaller tiles, so the code above serves every `width` as it is. Along a vector's
-lanes, `masked_tiles` is faster and makes less code: it finishes with one vector of which only some lanes are active.
+`KernelBuilder` has three layers: statements (`block_builder.py`), tiles (`tiling.py`), and stages (this file).
 """
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from math import isqrt, prod
-from typing import NamedTuple
+from math import prod
 
 from strop.ir.dtypes import BOOL, FLOAT32, FLOAT64, INDEX, POINTER, DType, DTypeLike
-from strop.ir.expr import (
-    TRUE,
-    Const,
-    Expr,
-    Index,
-    Var,
-    as_dim,
-    bounds,
-    clamp,
-    constant,
-    limits,
-    maximum,
-    minimum,
-    ravel,
-    split_offset,
-    static,
-    unravel,
-    variable,
-)
+from strop.ir.expr import TRUE, Expr, Var, constant, ravel, static, unravel, variable
 from strop.ir.loops import (
     ALIGNMENT,
-    Assign,
     Barrier,
     Buffer,
-    If,
     Let,
     Local,
-    Loop,
     LoopKernel,
     Packing,
     Parameter,
     Pointer,
-    Prefetch,
-    Register,
     ScratchScope,
     Stage,
-    Statement,
-    Store,
-    Table,
     ceil_div,
-    mask_length,
     round_up,
 )
-from strop.ir.sizes import Dim, range_of
+from strop.ir.sizes import Dim
+from strop.ir.tiling import MaskedSpan, Piece, Span, TilingBuilder
 
-_LONGEST_LIMIT = 60  # characters of a formula
-
-
-class Span(NamedTuple):
-    """Consecutive indices. Their number is known while generating code, though the first may not be."""
-
-    start: Expr
-    size: int
-
-    def indices(self) -> list[Expr]:
-        return [self.start + offset for offset in range(self.size)]
+__all__ = ["KernelBuilder", "MaskedSpan", "Piece", "Span"]  # the builder, and what its loops yield
 
 
-class Piece(NamedTuple):
-    """Consecutive indices, whose number may be known only at run time."""
-
-    start: Expr
-    size: Index
-
-
-class MaskedSpan(NamedTuple):
-    """Consecutive indices in the lanes of vectors. If `active` is given, they are one vector and only so many exist."""
-
-    start: Expr
-    size: int
-    active: Expr | None = None
-
-
-def tail_sizes(size: int) -> list[int]:
-    """Return the smaller tiles that finish an open extent: 3 and 1 after tiles of 6, and 4 and 1 after tiles of 16.
-
-    Each is one more version of the loop's body, and so adds to the time that building takes.
-    """
-    return sorted({isqrt(size - 1) + 1, 1} - {size, size - 1} | {1} - {size}, reverse=True)
-
-
-def _brief_limits(index: Expr) -> tuple[Dim, Dim]:
-    """Return an index's limits, with numbers in the place of long formulas. Those prove nothing, and multiply."""
-    low, high = limits(index)
-    if len(str(low)) > _LONGEST_LIMIT:
-        low, _ = range_of(low)
-    if len(str(high)) > _LONGEST_LIMIT:
-        _, high = range_of(high)
-    return low, high
-
-
-class BlockBuilder:
-    """Builds a list of statements: values, stores, loops and branches."""
-
-    def __init__(self) -> None:
-        self._body: list[Statement] = []  # where the next statement goes
-
-    @contextmanager
-    def _inside(self, body: list[Statement]) -> Iterator[None]:
-        """Send statements to the body of a loop or a branch."""
-        outer = self._body
-        self._body = body
-        yield
-        self._body = outer
-
-    def append(self, statement: Statement) -> None:
-        """Add a statement for which there is no method here."""
-        self._body.append(statement)
-
-    # Values
-
-    def let(self, value: Expr, name: str = "t") -> Expr:
-        """Evaluate `value` here. Otherwise each use evaluates it again, and sees the stores and assignments between."""
-        if isinstance(value, Const | Var) or as_dim(value) is not None:
-            return value
-        if value.dtype == INDEX:
-            var = Var(INDEX, value.lanes, name, *_brief_limits(value))
-        else:
-            var = Var(value.dtype, value.lanes, name)
-        self._body.append(Let(var, value))
-        return var
-
-    def let_within(self, index: Expr, extent: Dim, name: str = "t") -> Expr:
-        """Like `let`, for an index that is sure to lie in `range(extent)`. Dividing it is then cheaper."""
-        var = variable(name, extent)
-        self._body.append(Let(var, index))
-        return var
-
-    def pin(self, pointer: Pointer, name: str = "p") -> Pointer:
-        """Compute an address here, and not in the loops that use it.
-
-        The constant part of the offset is left out, so `x + i` and `x + i + 8` are pinned to the same register.
-        """
-        varying, displacement = split_offset(pointer.offset)
-        address = Pointer(pointer.base, pointer.dtype, varying).address
-        return Pointer(self.let(address, name), pointer.dtype, constant(displacement))
-
-    def lookup(self, values: Sequence[int], position: Index, name: str) -> Expr:
-        """Return `values[position]`, for a position that is known only at run time."""
-        if len(set(values)) == 1:
-            return constant(values[0])
-        var = Var(INDEX, 1, name, min(values), max(values))
-        table = Pointer(Table(POINTER, 1, INDEX, tuple(values)), INDEX)
-        self._body.append(Let(var, (table + position).load()))
-        return var
-
-    def register(self, initial: Expr, name: str = "acc") -> Register:
-        """Return a new value that `assign` can change, such as a running sum."""
-        register = Register(initial.dtype, initial.lanes, name)
-        self.assign(register, initial)
-        return register
-
-    def assign(self, register: Register, value: Expr) -> None:
-        self._body.append(Assign(register, value))
-
-    # Memory
-
-    def store(self, pointer: Pointer, value: Expr, stride: Dim = 1, active: Index | None = None) -> None:
-        """Write lane `i` of `value` at `pointer + i * stride`. Given `active`, write only that many lanes."""
-        self._body.append(Store(pointer, value, stride, mask_length(active, value.lanes)))
-
-    def prefetch(self, pointer: Pointer, soon: bool = False) -> None:
-        """Ask for a cache line that will be read later, or `soon`. Any address is harmless."""
-        self._body.append(Prefetch(pointer, soon))
-
-    def zeros(self, size: int, dtype: DTypeLike = FLOAT32) -> Pointer:
-        """Return read-only memory that holds `size` zeros."""
-        dtype = DType.of(dtype)
-        return Pointer(Table(POINTER, 1, dtype, (0.0,) * size), dtype)
-
-    # Loops and branches
-
-    def loop(self, stop: Index, start: Index = 0, name: str = "i", may_be_long: bool = False) -> Iterator[Expr]:
-        """Loop from `start` up to `stop`. For a single turn no loop is written, and for none the body is left out.
-
-        `may_be_long` lets a run stop inside a loop that data can make take seconds.
-        """
-        start = constant(start)
-        stop = constant(stop)
-        count = stop - start
-        if static(count) == 1:
-            yield start
-            return
-        _, most_turns = bounds(count)
-        if most_turns <= 0:
-            return
-        lowest_start, _ = limits(start)
-        _, highest_stop = limits(stop)
-        loop = Loop(Var(INDEX, 1, name, lowest_start, highest_stop - 1), start, stop, [], may_be_long)
-        self._body.append(loop)
-        with self._inside(loop.body):
-            yield loop.var
-
-    def grid(self, extents: Sequence[Index], name: str = "i") -> Iterator[tuple[Expr, ...]]:
-        """Nest one loop for each extent, with the first outermost."""
-        if not extents:
-            yield ()
-            return
-        for outer in self.loop(extents[0], name=name):
-            for inner in self.grid(extents[1:], name):
-                yield (outer, *inner)
-
-    @contextmanager
-    def when(self, condition: Expr) -> Iterator[None]:
-        """Run the block only if `condition` holds. A condition that is already known leaves no branch."""
-        body: list[Statement]
-        if isinstance(condition, Const):
-            body = self._body if condition.value else []
-        else:
-            body = []
-            self._body.append(If(condition, body))
-        with self._inside(body):
-            yield
-
-    def tiles(
-        self,
-        extent: Index,
-        size: int,
-        first: Index = 0,
-        end: Index | None = None,
-        name: str = "tile",
-        tails: Sequence[int] | None = None,
-    ) -> Iterator[Span]:
-        """Cut `extent` indices into tiles of `size`, and loop over them all, or over those from `first` up to `end`.
-
-        `tiles(10, 4)` yields twice: a tile of 4 inside a loop of two turns, and then the tile of 2 that starts at 8.
-
-        If the last tile's size is known only at run time, it is covered by tiles of the sizes in `tails`, which go down
-        to 1. By default those are `tail_sizes(size)`.
-        """
-        whole_tiles, last_size = self._divided(extent, size)
-        first = constant(first)
-        is_to_the_end = end is None
-        end = constant((constant(extent) + size - 1) // size if end is None else end)
-        if static(whole_tiles) != 0:
-            stop = whole_tiles if is_to_the_end else minimum(end, whole_tiles)
-            for tile in self.loop(end if static(last_size) == 0 else stop, first, name):
-                yield Span(tile * size, size)
-        if static(last_size) != 0:
-            is_included = first <= whole_tiles
-            with self.when(is_included if is_to_the_end else (end > whole_tiles) & is_included):
-                yield from self._tail(whole_tiles * size, last_size, size, tails, name)
-
-    def tile(self, extent: Index, size: int, number: Expr, tails: Sequence[int] | None = None) -> Iterator[Span]:
-        """Pick tile `number` of those that `tiles` loops over. It too yields again for a last tile that is shorter."""
-        whole_tiles, last_size = self._divided(extent, size)
-        if static(whole_tiles) != 0:
-            with self.when(number < whole_tiles):
-                yield Span(number * size, size)
-        if static(last_size) != 0:
-            with self.when(number >= whole_tiles):
-                yield from self._tail(whole_tiles * size, last_size, size, tails, "tail")
-
-    def _divided(self, extent: Index, size: int) -> tuple[Expr, Expr]:
-        """Return the number of whole tiles, and of the indices that are left."""
-        extent = self.let(constant(extent), "extent")
-        return extent // size, extent % size
-
-    def _tail(self, start: Expr, count: Expr, size: int, tails: Sequence[int] | None, name: str) -> Iterator[Span]:
-        """Loop over the `count` indices that the whole tiles leave."""
-        known = static(count)
-        if known is not None:
-            yield Span(start, known)
-            return
-        for tail in tail_sizes(size) if tails is None else tails:
-            for turn in self.loop(count // tail, name=name):
-                yield Span(start + turn * tail, tail)
-            start += count // tail * tail
-            count %= tail
-
-    def masked_tiles(
-        self, extent: Index, size: int, lanes: int, first: Index = 0, end: Index | None = None, name: str = "tile"
-    ) -> Iterator[MaskedSpan]:
-        """Like `tiles`, along the lanes of vectors. `size` is a multiple of `lanes`.
-
-        If the last tile's size is known only at run time, a loop over single masked vectors covers it. Pass their
-        `active` to each load and store.
-        """
-        whole_tiles, last_size = self._divided(extent, size)
-        if static(last_size) is not None:
-            for span in self.tiles(extent, size, first, end, name):
-                yield MaskedSpan(*span)
-            return
-        if static(whole_tiles) != 0:
-            for tile in self.loop(whole_tiles if end is None else minimum(end, whole_tiles), first, name):
-                yield MaskedSpan(tile * size, size)
-        is_included = whole_tiles >= first
-        with self.when(is_included if end is None else is_included & (whole_tiles < end)):
-            yield from self._masked_tail(whole_tiles * size, last_size, lanes)
-
-    def masked_tile(self, extent: Index, size: int, lanes: int, number: Expr) -> Iterator[MaskedSpan]:
-        """Pick tile `number` of those that `masked_tiles` loops over."""
-        whole_tiles, last_size = self._divided(extent, size)
-        if static(last_size) is not None:
-            for span in self.tile(extent, size, number):
-                yield MaskedSpan(*span)
-            return
-        if static(whole_tiles) != 0:
-            with self.when(number < whole_tiles):
-                yield MaskedSpan(number * size, size)
-        with self.when(number >= whole_tiles):
-            yield from self._masked_tail(whole_tiles * size, last_size, lanes)
-
-    def _masked_tail(self, start: Expr, count: Expr, lanes: int) -> Iterator[MaskedSpan]:
-        for vector in self.loop((count + lanes - 1) // lanes, name="vector"):
-            active = self.let(clamp(count - vector * lanes, 1, lanes), "active")
-            yield MaskedSpan(start + vector * lanes, lanes, active)
-
-    def pieces(self, extent: Index, size: int, name: str = "piece") -> Iterator[Piece]:
-        """Like `tiles`, for a body that loops over the indices. For an open extent, one version of it serves all."""
-        if static(extent) is not None:
-            for span in self.tiles(extent, size, name=name):
-                yield Piece(*span)
-            return
-        for number in self.loop((constant(extent) + size - 1) // size, name=name):
-            start = number * size
-            yield Piece(start, self.let(maximum(minimum(extent - start, size), 1), "count"))
-
-    def piece(self, extent: Index, size: int, number: Expr) -> Iterator[Piece]:
-        """Pick piece `number` of those that `pieces` loops over."""
-        if static(extent) is not None:
-            for span in self.tile(extent, size, number):
-                yield Piece(*span)
-        else:
-            start = number * size
-            yield Piece(start, self.let(clamp(extent - start, 1, size), "count"))
-
-    def overlapping_tiles(self, extent: Index, size: int, name: str = "tile") -> Iterator[Span]:
-        """Loop over tiles of one size, so that one version of the body serves all. The last is moved back to fit.
-
-        The tiles of `overlapping_tiles(10, 4)` start at 0, 4 and 6. Use it for work that is harmless to repeat.
-        An open extent may be shorter than one tile, so it has a second version, for single indices.
-        """
-        size = min(size, bounds(extent)[1])
-        has_whole_tile = constant(extent) >= size
-        with self.when(has_whole_tile):
-            for tile in self.loop((extent + size - 1) // size, name=name):
-                yield Span(minimum(tile * size, extent - size), size)
-        if size > 1 and static(has_whole_tile) != 1:
-            with self.when(~has_whole_tile):
-                for index in self.loop(extent, name=name):
-                    yield Span(index, 1)
-
-
-class KernelBuilder(BlockBuilder):
+class KernelBuilder(TilingBuilder):
     """Builds one kernel: its stages, and the memory that they need. All statements go inside a stage."""
 
     def __init__(self, arguments: int) -> None:

@@ -21,7 +21,7 @@ from typing import Literal, TypeAlias
 
 from msgspec import Struct
 
-from strop.ir.builder import BlockBuilder
+from strop.ir.block_builder import BlockBuilder
 from strop.ir.dtypes import INT32, POINTER, UINT8, DType
 from strop.ir.expr import Const, Expr, Index, Var, constant, equal
 from strop.ir.loops import FunctionStatement, Pointer, Statement, round_up

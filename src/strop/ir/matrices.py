@@ -14,7 +14,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from strop.ir.builder import BlockBuilder
+from strop.ir.block_builder import BlockBuilder
 from strop.ir.dtypes import DType
 from strop.ir.expr import Expr
 from strop.ir.loops import MatrixStatement, Pointer

@@ -13,7 +13,8 @@ from typing import NamedTuple
 
 from msgspec import structs
 
-from strop.ir.builder import BlockBuilder, KernelBuilder
+from strop.ir.block_builder import BlockBuilder
+from strop.ir.builder import KernelBuilder
 from strop.ir.dtypes import FLOAT32, INT32, POINTER, UINT32
 from strop.ir.expr import Expr, Index, bitcast, constant, lane, maximum, with_lanes
 from strop.ir.loops import (

@@ -12,11 +12,12 @@ from operator import add
 from typing import ClassVar, NamedTuple
 
 from strop.graph.task import Variant
-from strop.ir.builder import KernelBuilder, MaskedSpan, Piece, Span, tail_sizes
+from strop.ir.builder import KernelBuilder
 from strop.ir.expr import Expr, Index, apply, maximum, minimum, with_lanes
 from strop.ir.loops import Pointer, View, ceil_div, dense_strides, round_up
 from strop.ir.sizes import Dim, is_open
 from strop.ir.tensor import Shape, identity
+from strop.ir.tiling import MaskedSpan, Piece, Span, tail_sizes
 from strop.ops import Transpose
 from strop.ops.attention import Attention
 from strop.ops.epilogue import apply_epilogue

@@ -15,7 +15,7 @@ from operator import add
 from typing import ClassVar
 
 from strop.graph.task import Variant
-from strop.ir.builder import KernelBuilder, MaskedSpan, Piece, Span, tail_sizes
+from strop.ir.builder import KernelBuilder
 from strop.ir.dtypes import FLOAT32, INT32
 from strop.ir.expr import (
     Expr,
@@ -34,6 +34,7 @@ from strop.ir.expr import (
 )
 from strop.ir.loops import Pointer, Register, View, ceil_div, round_up
 from strop.ir.sizes import is_open
+from strop.ir.tiling import MaskedSpan, Piece, Span, tail_sizes
 from strop.ops.attention import Attention
 from strop.ops.epilogue import EpilogueStep, Scalar, StepResult, apply_epilogue
 from strop.templates import cost, fitted
