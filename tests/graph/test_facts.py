@@ -8,7 +8,8 @@ import pytest
 
 from strop.graph.facts import SizeFacts, UnmetError
 from strop.graph.open_sizes import Requirement
-from strop.ir.sizes import Condition, broadcast, broadcasts_to, equals, greatest, least, symbol, value_of
+from strop.ir.formulas import broadcast
+from strop.ir.sizes import Condition, broadcasts_to, equals, greatest, least, symbol, value_of
 
 SYMBOLS = [symbol(number) for number in range(3)]
 GRID = list(itertools.product(range(7), repeat=len(SYMBOLS)))

@@ -13,11 +13,12 @@ from draws import draws
 from strop.compiler.build import Rendered
 from strop.errors import OpenSizeError
 from strop.graph.task import Operand, Task, Variant
-from strop.ir import sizes
+from strop.ir import formulas, sizes
 from strop.ir.builder import KernelBuilder
 from strop.ir.expr import TRUE, cast, constant, ravel, unravel, variable, within
+from strop.ir.formulas import broadcast
 from strop.ir.rewrite import substitute
-from strop.ir.sizes import Real, Size, broadcast, equals, greatest, least, range_of, symbol, value_of
+from strop.ir.sizes import Real, Size, equals, greatest, least, range_of, symbol, value_of
 from strop.ir.tensor import TensorType
 from strop.ops import Elementwise
 
@@ -44,7 +45,7 @@ def random_dim(draw, depth):
 
 
 def scaled(dim, scale):
-    return sizes.whole(Real.of("float32", Real.of("mul", Real.of("float32", dim), float(scale))))
+    return formulas.whole(Real.of("float32", Real.of("mul", Real.of("float32", dim), float(scale))))
 
 
 @draws(10)
@@ -59,7 +60,7 @@ def test_a_formula_has_the_value_of_its_steps(seed):
             values = [draw.choice((0, 1, 2, 7, 10, 33)) for _ in range(3)]
             replacements = {sizes.sole_atom(symbol(at)): value for at, value in enumerate(values)}
             assert value_of(dim, values) == value_of(stored, values) == plain(values), dim
-            assert low <= plain(values) == sizes.substitute(dim, replacements) <= high, dim
+            assert low <= plain(values) == formulas.replace_atoms(dim, replacements) <= high, dim
 
 
 @draws(4)
@@ -126,4 +127,4 @@ def test_a_damaged_formula_is_refused(formula):
 
 def test_a_symbol_is_replaced_once_when_a_function_simplifies_to_it():
     distance = greatest(N - 1, 1 - N)
-    assert sizes.substitute(distance, {sizes.sole_atom(N): N + 1}) == N
+    assert formulas.replace_atoms(distance, {sizes.sole_atom(N): N + 1}) == N

@@ -12,7 +12,8 @@ from strop.compiler.build import Rendered
 from strop.extend import Template
 from strop.graph.narrow import rounded_to
 from strop.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
-from strop.ir.expr import cast, constant, dot, narrow, with_lanes
+from strop.ir.expr import cast, constant, dot, with_lanes
+from strop.ir.narrow_numbers import narrow
 from strop.ops import MatMul
 from strop.targets import can_run, resolve_target
 from strop.targets.host import missing_extensions

@@ -32,7 +32,8 @@ from strop.graph.graph import Graph
 from strop.graph.limits import check_bytes
 from strop.graph.open_sizes import OpenSizes, Requirement, SymbolValues
 from strop.graph.tables import table_rows
-from strop.ir.sizes import LARGEST_SYMBOL, Dim, sole_atom, substitute, symbol, symbols_in, value_of
+from strop.ir.formulas import replace_atoms, symbols_in
+from strop.ir.sizes import LARGEST_SYMBOL, Dim, symbol, symbol_atom, value_of
 from strop.ir.substitution import at_sizes
 from strop.ir.tensor import TensorType
 from strop.suggestions import did_you_mean
@@ -154,8 +155,8 @@ class ExpectedSizes:
     def in_words(self, dim: Dim) -> str:
         """Return a formula in the names of the `open_dims`, as it is while the axes of each have one size."""
         firsts = {number: symbol(entry.symbols[0]) for entry in self.ranges for number in entry.symbols}
-        atoms = {atom: first for number, first in firsts.items() if (atom := sole_atom(symbol(number)))}
-        return self.sizes.in_words(str(substitute(self.sizes.in_plain_run(dim), atoms)))
+        atoms = {symbol_atom(number): first for number, first in firsts.items()}
+        return self.sizes.in_words(str(replace_atoms(self.sizes.in_plain_run(dim), atoms)))
 
     def feeds(self, seed: int) -> list[Feeds]:
         """Return inputs for each of the requests: the user's own, or else seeded noise."""

@@ -10,7 +10,8 @@ from strop.compiler.usual_sizes import MOST_BYTES, Bounds
 from strop.graph.graph import Graph, Input, Value
 from strop.graph.open_sizes import OpenSizes, SymbolValues
 from strop.graph.subgraphs import all_nodes
-from strop.ir.sizes import LARGEST_SYMBOL, Dim, is_open, symbols_in, value_of
+from strop.ir.formulas import symbols_in
+from strop.ir.sizes import LARGEST_SYMBOL, Dim, is_open, value_of
 from strop.ir.tensor import TensorType
 from strop.ops import Slice
 from strop.ops.indexing import Gather

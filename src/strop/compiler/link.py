@@ -24,9 +24,10 @@ from strop.graph.kernels import KernelGraph, Placement
 from strop.graph.limits import check_bytes
 from strop.graph.open_sizes import OpenSizes, Requirement
 from strop.graph.task import Variant, header_elements
+from strop.ir.formulas import symbols_in
 from strop.ir.host import CallCycles
 from strop.ir.loops import Packing
-from strop.ir.sizes import Condition, Dim, is_open, symbols_in
+from strop.ir.sizes import Condition, Dim, is_open
 from strop.ir.substitution import with_sizes
 from strop.system.memory import address, allocate
 from strop.targets import Target

@@ -12,7 +12,8 @@ from strop.compiler.arena import Lifetime, Maxima, allocate_arena, allocate_open
 from strop.graph.flow import all_segments
 from strop.graph.kernels import Kernel, KernelGraph, Overlay, Storage
 from strop.graph.open_sizes import SymbolValues
-from strop.ir.sizes import Dim, is_open, least, nominal, sole_atom, substitute, symbol, value_of
+from strop.ir.formulas import replace_atoms
+from strop.ir.sizes import Dim, is_open, least, nominal, symbol, symbol_atom, value_of
 
 
 class MemoryPlan:
@@ -115,17 +116,17 @@ def _largest_request(graph: KernelGraph) -> SymbolValues:
 def _in_symbols_of_program(code: BuiltKernel, kernel: Kernel, maxima: Maxima) -> BuiltKernel:
     """Like `BuiltKernel.at`, where the values of the kernel's symbols are symbols of the program."""
     values = tuple(maxima.of([meaning]) for meaning in kernel.symbols)
-    renamed = {atom: value for number, value in enumerate(values) if (atom := sole_atom(symbol(number)))}
+    renamed = {symbol_atom(number): value for number, value in enumerate(values)}
     has_output = least(kernel.output.operand.type.size, 1)
 
     def scratch(nbytes: Dim) -> Dim:
         """A kernel with an empty output is not launched, however long its inputs' axes are."""
-        return substitute(nbytes, renamed) * has_output if is_open(nbytes) else nbytes
+        return replace_atoms(nbytes, renamed) * has_output if is_open(nbytes) else nbytes
 
     return replace(
         code,
-        stages=tuple((name, substitute(items, renamed)) for name, items in code.stages),
-        rounds=tuple((name, substitute(count, renamed)) for name, count in code.rounds),
+        stages=tuple((name, replace_atoms(items, renamed)) for name, items in code.stages),
+        rounds=tuple((name, replace_atoms(count, renamed)) for name, count in code.rounds),
         shared_bytes=scratch(code.shared_bytes),
         private_bytes=scratch(code.private_bytes),
         symbol_values=values,

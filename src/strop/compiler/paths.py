@@ -3,7 +3,7 @@
 from strop.graph.graph import Graph
 from strop.graph.open_sizes import OpenSizes, Requirement
 from strop.graph.subgraphs import Branch, WithBodies
-from strop.ir.sizes import symbols_in
+from strop.ir.formulas import symbols_in
 
 
 def sizes_for_all_paths(graph: Graph) -> OpenSizes:

@@ -10,7 +10,8 @@ from typing import Literal, TypeAlias
 from msgspec import Struct
 
 from strop.graph.open_sizes import OpenSizes, SymbolValues
-from strop.ir.sizes import Condition, symbol, symbols_in, value_of
+from strop.ir.formulas import symbols_in
+from strop.ir.sizes import Condition, symbol, value_of
 
 RangeSource: TypeAlias = Literal["given", "samples", "compiled", "picked"]
 

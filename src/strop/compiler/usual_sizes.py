@@ -16,7 +16,8 @@ from strop.compiler.size_ranges import SizeRange, nearest_valid, request_of
 from strop.graph.graph import Graph, Value
 from strop.graph.open_sizes import OpenSizes
 from strop.graph.subgraphs import all_nodes
-from strop.ir.sizes import Dim, is_open, sole_atom, symbols_in, value_of
+from strop.ir.formulas import symbols_in
+from strop.ir.sizes import Dim, is_open, sole_atom, value_of
 from strop.ops.attention import Attention
 from strop.ops.conv import Conv, ConvTranspose
 from strop.ops.matmul import MatMul

@@ -11,7 +11,8 @@ from strop.errors import ShapeError
 from strop.graph.builder import GraphBuilder
 from strop.graph.graph import Value
 from strop.graph.open_sizes import OpenSizes
-from strop.ir.sizes import Condition, equals, sole_atom, substitute, symbol
+from strop.ir.formulas import replace_atoms
+from strop.ir.sizes import Condition, compare, sole_atom, symbol_atom
 
 
 @dataclass(frozen=True)
@@ -26,15 +27,15 @@ class SizeLimits:
             for number, axis in enumerate(self.sizes.axes)
             if axis.input in inputs
         }
-        replacements = {atom: dim for number, dim in own.items() if (atom := sole_atom(symbol(number)))}
+        replacements = {symbol_atom(number): dim for number, dim in own.items()}
         checked = set()
         for requirement in self.sizes.requirements:
             if not requirement.symbols.issubset(own):
                 continue
             wanted = requirement.condition
-            left = g.facts.simplified(substitute(wanted.left, replacements))
-            right = g.facts.simplified(substitute(wanted.right, replacements))
-            condition = left <= right if wanted.relation == "<=" else equals(left, right)
+            left = g.facts.simplified(replace_atoms(wanted.left, replacements))
+            right = g.facts.simplified(replace_atoms(wanted.right, replacements))
+            condition = compare(left, wanted.relation, right)
             if not isinstance(condition, Condition) and not condition:
                 raise ShapeError(
                     f"the model was exported for sizes with {self.sizes.in_words(str(wanted))}. "

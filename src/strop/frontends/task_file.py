@@ -24,8 +24,9 @@ from strop.graph.standard import check_size, has_usable_type, make_task, standar
 from strop.graph.symbols import with_own_symbols
 from strop.graph.task import Json, Operand, Task, Variant
 from strop.ir.dtypes import FLOAT32, TENSOR_DTYPES, DType
+from strop.ir.formulas import symbols_in
 from strop.ir.loops import axis_order, dense_strides, unfolded
-from strop.ir.sizes import LARGEST_SYMBOL, Dim, Size, maybe, symbols_in, value_of
+from strop.ir.sizes import LARGEST_SYMBOL, Dim, Size, maybe, value_of
 from strop.ir.substitution import open_sizes_in
 from strop.ir.tensor import TensorType
 from strop.ops.base import broadcast_shapes

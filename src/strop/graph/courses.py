@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from strop.graph.flow import BranchStep, Flow, LoopStep, Segment, all_segments
 from strop.graph.open_sizes import OpenSizes, SymbolValues
-from strop.ir.sizes import symbols_in, value_of
+from strop.ir.formulas import symbols_in
+from strop.ir.sizes import value_of
 
 
 class Course(NamedTuple):

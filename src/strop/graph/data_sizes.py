@@ -14,7 +14,8 @@ from strop.graph.graph import Graph, Node, Value
 from strop.graph.open_sizes import DecidedSize
 from strop.graph.subgraphs import Branch, Repeat, operands_by_body
 from strop.ir.dtypes import BOOL
-from strop.ir.sizes import Dim, atoms_in, equals, from_atom, maybe, substitute, symbols_in
+from strop.ir.formulas import atoms_in, replace_atoms, symbols_in
+from strop.ir.sizes import Dim, equals, from_atom, maybe
 from strop.ir.substitution import open_sizes_in
 from strop.ops.control import Draw, ReadSizes, Result
 
@@ -75,7 +76,7 @@ class _Search:
         """Whether two sizes are unequal for all inputs that are not empty."""
         gap = first - second
         axes = (atom for atom in atoms_in(gap) if atom.name == "symbol" and atom.args[0] < self._axis_count)
-        return not maybe(equals(substitute(gap, {atom: from_atom(atom) + 1 for atom in axes}), 0))
+        return not maybe(equals(replace_atoms(gap, {atom: from_atom(atom) + 1 for atom in axes}), 0))
 
     def _branch(self, node: Node, op: Branch, data: set[Value]) -> _Found:
         first, second = (self.walk(body, _data_inputs(body, given, data)) for body, given in operands_by_body(node))

@@ -9,43 +9,39 @@ Each run checks the requirements first, so the graph may take them as facts:
 """
 
 from bisect import bisect_left
-from collections.abc import Callable
 from math import gcd
-from operator import le
 from typing import NamedTuple, cast
 
 from msgspec.structs import replace
 
 from strop.errors import ShapeError
 from strop.graph.open_sizes import Requirement
+from strop.ir.formulas import atoms_in, broadcast, replace_atoms, symbols_in
 from strop.ir.sizes import (
     LARGEST_SYMBOL,
     Atom,
     Condition,
     Dim,
-    Relation,
-    atoms_in,
-    broadcast,
     broadcasts_to,
+    compare,
     equals,
     exact_quotient,
     from_atom,
     is_open,
     least,
+    linear_atoms,
     maybe,
     range_of,
     sole_atom,
-    substitute,
     surely,
     symbol,
-    symbols_in,
+    symbol_atom,
     terms_of,
 )
 from strop.ir.tensor import Shape
 
 _MOST_TRIES = 64  # sizes that are tried, from the least up, to find the first that meets the requirements
 _MOST_CHOICES = 4  # minima and maxima in a requirement that is taken apart. Each doubles the parts
-_COMPARISONS: dict[Relation, Callable[[Dim, Dim], bool]] = {"==": equals, "<=": le, "broadcasts to": broadcasts_to}
 
 
 class SizeFacts:
@@ -75,7 +71,7 @@ class SizeFacts:
         """Return a copy that knows only of the first `count` symbols."""
 
         def is_kept(*dims: Dim) -> bool:
-            return all(number < count for dim in dims for number in symbols_in(dim))
+            return all(number < count for number in symbols_in(*dims))
 
         facts = SizeFacts()
         facts.first_decided = self.first_decided
@@ -126,9 +122,9 @@ class SizeFacts:
             return dim
         if dim not in self._simplest:
             atoms = set(atoms_in(dim))
-            replaced = dim if atoms.isdisjoint(self._replacements) else substitute(dim, self._replacements)
+            replaced = dim if atoms.isdisjoint(self._replacements) else replace_atoms(dim, self._replacements)
             simpler = {atom: new for atom in set(atoms_in(replaced)) if (new := self._without(atom)) is not None}
-            self._simplest[dim] = self._simplified(substitute(replaced, simpler)) if simpler else replaced
+            self._simplest[dim] = self._simplified(replace_atoms(replaced, simpler)) if simpler else replaced
         return self._simplest[dim]
 
     def _without(self, atom: Atom) -> Dim | None:
@@ -155,9 +151,9 @@ class SizeFacts:
         for number in symbols_in(dim) & self._limits.keys():
             lowest, highest = self._limits[number]
             above = symbol(number) if highest == LARGEST_SYMBOL else least(symbol(number), highest - lowest)
-            limited[_symbol_atom(number)] = lowest + above
+            limited[symbol_atom(number)] = lowest + above
         if limited:
-            limited_low, limited_high = range_of(substitute(dim, limited))
+            limited_low, limited_high = range_of(replace_atoms(dim, limited))
             low = max(low, limited_low)
             high = min(high, limited_high)
         core, factor, offset = _split(dim)
@@ -220,13 +216,13 @@ class SizeFacts:
         """Return simpler conditions that must hold if this one does."""
         if _plain_limit(condition):
             return []
-        numbers = _symbols(condition)
+        numbers = symbols_in(condition.left, condition.right)
         if len(numbers) == 1:
             return self._limits_for(numbers.pop(), condition)
         if condition.relation == "<=":
             gap = condition.right - condition.left
             # x <= min(a, b) needs both x <= a and x <= b
-            binding = [x for x in _linear_atoms(gap) if x.name == ("min" if terms_of(gap)[x,] > 0 else "max")]
+            binding = [x for x in linear_atoms(gap) if x.name == ("min" if terms_of(gap)[x,] > 0 else "max")]
             for atom in binding if len(binding) <= _MOST_CHOICES else ():
                 if not _mentions(atom, gap - terms_of(gap)[atom,] * from_atom(atom)):
                     return [_with_replacement(condition, atom, side) for side in atom.args]
@@ -238,13 +234,13 @@ class SizeFacts:
         lowest, highest = self._limits.get(number, (0, LARGEST_SYMBOL))
 
         def fails(values: Dim) -> bool:
-            return not maybe(_with_replacement(condition, _symbol_atom(number), values))
+            return not maybe(_with_replacement(condition, symbol_atom(number), values))
 
         if fails(size + highest):
             highest = bisect_left(range(highest), True, lowest, key=lambda first: fails(size + first)) - 1
         if fails(lowest):
             lowest = bisect_left(range(highest + 1), True, lowest, key=lambda last: not fails(least(size, last)))
-        conditions = [condition, *(x.condition for x in self._others if _symbols(x.condition) == {number})]
+        conditions = [condition, *(x.condition for x in self._others if x.symbols == {number})]
         tried = range(lowest, min(lowest + _MOST_TRIES, highest + 1))
         fitting = (value for value in tried if all(each.holds([value] * (number + 1)) for each in conditions))
         lowest = next(fitting, highest + 1 if tried.stop > highest else lowest)
@@ -267,14 +263,14 @@ class SizeFacts:
         if limit:
             lowest, highest = self._limits[limit.symbol]
             if lowest == highest:
-                self._replace(_symbol_atom(limit.symbol), lowest, requirement.origin)
+                self._replace(symbol_atom(limit.symbol), lowest, requirement.origin)
 
     def _solved(self, condition: Condition) -> tuple[Atom, Dim] | None:
         """Return a symbol or a broadcast size that an equality defines, with its formula in the others."""
         if condition.relation != "==":
             return None
         gap = condition.left - condition.right
-        atoms = _linear_atoms(gap)
+        atoms = linear_atoms(gap)
         broadcasts = [atom for atom in atoms if atom.name == "broadcast"]
         symbols = sorted((atom for atom in atoms if atom.name == "symbol"), key=lambda atom: -atom.args[0])
         for atom in (*broadcasts, *symbols):  # the last symbol goes, so that the first input keeps its own
@@ -296,8 +292,8 @@ class SizeFacts:
             if not _mentions(atom, from_atom(old_atom), old_formula):
                 new[old_atom] = old_formula
                 continue
-            new_atom = sole_atom(substitute(from_atom(old_atom), {atom: formula}))
-            new_formula = substitute(old_formula, {atom: formula})
+            new_atom = sole_atom(replace_atoms(from_atom(old_atom), {atom: formula}))
+            new_formula = replace_atoms(old_formula, {atom: formula})
             if new_atom and new_atom.name == old_atom.name and not _mentions(new_atom, new_formula):
                 new[new_atom] = new_formula
         self._replacements = new
@@ -331,23 +327,15 @@ class UnmetError(ShapeError):
     """No sizes meet a requirement together with those before it."""
 
     def __init__(self, requirement: Requirement, earlier: tuple[Requirement, ...]) -> None:
-        related = [entry for entry in earlier if _symbols(entry.condition) & _symbols(requirement.condition)]
+        related = [entry for entry in earlier if entry.symbols & requirement.symbols]
         needs = "; ".join(f"{entry.origin} needs {entry.condition}" for entry in (requirement, *related[-3:]))
         super().__init__(f"no sizes of the inputs fit the model: {needs}. Check the model's shapes")
 
 
-def _symbols(condition: Condition) -> set[int]:
-    return symbols_in(condition.left) | symbols_in(condition.right)
-
-
-def _linear_atoms(dim: Dim) -> list[Atom]:
-    return [monomial[0] for monomial in terms_of(dim) if len(monomial) == 1]
-
-
 def _with_replacement(condition: Condition, atom: Atom, formula: Dim) -> bool:
-    left = substitute(condition.left, {atom: formula})
-    right = substitute(condition.right, {atom: formula})
-    return _COMPARISONS[condition.relation](left, right)
+    left = replace_atoms(condition.left, {atom: formula})
+    right = replace_atoms(condition.right, {atom: formula})
+    return compare(left, condition.relation, right)
 
 
 def _mentions(atom: Atom, *dims: Dim) -> bool:
@@ -377,12 +365,6 @@ def _plain_limit(condition: Condition) -> _Limit | None:
     if atom is None or atom.name != "symbol" or (is_open(left) and is_open(right)):
         return None
     return _Limit(atom.args[0], 0, right) if is_open(left) else _Limit(atom.args[0], left, LARGEST_SYMBOL)
-
-
-def _symbol_atom(number: int) -> Atom:
-    atom = sole_atom(symbol(number))
-    assert atom
-    return atom
 
 
 def _split(dim: Dim) -> tuple[Dim, int, int]:

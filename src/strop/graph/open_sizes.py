@@ -7,7 +7,8 @@ from typing import Literal, TypeAlias
 from msgspec import Struct
 from msgspec.structs import replace
 
-from strop.ir.sizes import LARGEST_SYMBOL, Condition, Dim, sole_atom, substitute, symbol, symbols_in, value_of
+from strop.ir.formulas import replace_atoms, symbols_in
+from strop.ir.sizes import LARGEST_SYMBOL, Condition, Dim, symbol, symbol_atom, value_of
 from strop.ir.tensor import TensorType
 
 SymbolValues: TypeAlias = tuple[int, ...]  # a number for each symbol, of a model or of a kernel
@@ -59,7 +60,7 @@ class Requirement(Struct, frozen=True):
 
     @property
     def symbols(self) -> set[int]:
-        return symbols_in(self.condition.left) | symbols_in(self.condition.right)
+        return symbols_in(self.condition.left, self.condition.right)
 
 
 class OpenSizes(Struct, frozen=True, omit_defaults=True):
@@ -101,8 +102,8 @@ class OpenSizes(Struct, frozen=True, omit_defaults=True):
 
     def in_plain_run(self, dim: Dim) -> Dim:
         """Return a formula without the settings."""
-        atoms = (sole_atom(self.setting(name)) for name in self.settings)
-        return substitute(dim, {atom: value for atom, value in zip(atoms, self.plain_settings) if atom})
+        settings = enumerate(self.plain_settings, self.first_setting)
+        return replace_atoms(dim, {symbol_atom(number): value for number, value in settings})
 
     def requiring(self, added: Iterable[Requirement]) -> "OpenSizes":
         """Return these sizes with more requirements."""
@@ -116,8 +117,7 @@ class OpenSizes(Struct, frozen=True, omit_defaults=True):
     def decided_among(self, tensors: Iterable[TensorType]) -> tuple[int, ...]:
         """Return the numbers of the tensors whose shapes are not known when a run starts."""
         decided = range(len(self.axes), self.first_setting)
-        symbols = ((n for dim in tensor.shape for n in symbols_in(dim)) for tensor in tensors)
-        return tuple(number for number, own in enumerate(symbols) if any(n in decided for n in own))
+        return tuple(number for number, x in enumerate(tensors) if not symbols_in(*x.shape).isdisjoint(decided))
 
     def completed(self, request: SymbolValues) -> SymbolValues:
         """Return the sizes of the `axes`, followed by the usual values of the other symbols."""

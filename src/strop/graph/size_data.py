@@ -16,6 +16,7 @@ import numpy as np
 from strop.errors import OpenSizeError
 from strop.graph.facts import SizeFacts
 from strop.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType
+from strop.ir.formulas import atoms_in, replace_atoms, symbols_in, whole
 from strop.ir.loops import Array
 from strop.ir.sizes import (
     LARGEST_SIZE,
@@ -24,7 +25,6 @@ from strop.ir.sizes import (
     Dim,
     Real,
     Size,
-    atoms_in,
     equals,
     exact_quotient,
     from_atom,
@@ -33,10 +33,7 @@ from strop.ir.sizes import (
     is_open,
     least,
     range_of,
-    substitute,
     surely,
-    symbols_in,
-    whole,
 )
 from strop.ir.substitution import has_open_sizes
 from strop.ir.tensor import TensorType
@@ -157,7 +154,7 @@ def _is_no_size(formula: Formula, dtype: DType, facts: SizeFacts) -> bool:
             usual[atom] = least(from_atom(atom), _MANY_TURNS if atom.args[0] in facts.turns else _MODEST_SIZE)
         elif atom.name == "whole":  # a rounded float, whose range is not known
             usual[atom] = _MODEST_SIZE
-    low, high = range_of(substitute(formula, usual))
+    low, high = range_of(replace_atoms(formula, usual))
     return max(-low, high) > min(dtype.max, LARGEST_SYMBOL)
 
 

@@ -20,7 +20,8 @@ from strop.graph.graph import Graph, Node, Value
 from strop.graph.open_sizes import DecidedSize, Requirement
 from strop.graph.subgraphs import Branch, Repeat, operands_by_body
 from strop.ir.dtypes import BOOL
-from strop.ir.sizes import symbols_in, value_of
+from strop.ir.formulas import symbols_in
+from strop.ir.sizes import value_of
 from strop.ir.substitution import at_sizes, has_open_sizes
 from strop.ops import Op
 from strop.ops.control import Control, ReadSizes, Result

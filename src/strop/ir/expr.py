@@ -17,7 +17,7 @@ from typing import TypeAlias
 
 from msgspec import Struct
 
-from strop.ir.dtypes import BOOL, BYTE_TABLE, FLOAT32, INDEX, UINT8, DType, DTypeLike
+from strop.ir.dtypes import BOOL, INDEX, DType, DTypeLike
 from strop.ir.sizes import Dim, Size, exact_quotient, greatest, least, maybe, range_of, surely
 
 UNBOUNDED = 1 << 62  # the bound of an index about which nothing is known
@@ -363,7 +363,9 @@ def _divide(index: Expr, divisor: Dim) -> tuple[Expr, Expr]:
 
     A divisor that is open must be positive wherever the result is used.
     """
-    return (_cached_division if isinstance(divisor, Size) else _division)(index, divisor)
+    if isinstance(divisor, Size):
+        return _cached_division(index, divisor)
+    return _division(index, divisor)
 
 
 def _division(index: Expr, divisor: Dim) -> tuple[Expr, Expr]:
@@ -515,44 +517,6 @@ def cast(value: Expr, dtype: DTypeLike) -> Expr:
     return value if value.dtype == dtype else Call(dtype, value.lanes, "cast", (value,))
 
 
-def round_to(value: Expr, zero: Expr) -> Expr:
-    """Round a float, ties to even, and add the integer `zero`. The result has its type, of at most 16 bits.
-
-    A value beyond the type becomes the nearest limit, and NaN the least value.
-    """
-    return Call(zero.dtype, max(value.lanes, zero.lanes), "round_to", (value, zero))
-
-
-def bounded(value: Expr) -> Expr:
-    """Return a float as it is, with the promise that it is a number in the range of int32. It rounds more cheaply."""
-    return apply("bounded", value)
-
-
-def look_up(value: Expr, table: Expr) -> Expr:
-    """Return the byte at position `value` of a table, which must be the same for all lanes."""
-    if (value.dtype, table.dtype) != (UINT8, BYTE_TABLE):
-        raise TypeError(f"look_up takes {UINT8} and a table, not {value.dtype} and {table.dtype}")
-    return Call(UINT8, value.lanes, "look_up", (value, table))
-
-
-def pick(positions: Expr, levels: Expr) -> Expr:
-    """Return lanes of `levels`, which are 16 floats. Of each position, an int32, only the lowest 4 bits count."""
-    return Call(FLOAT32, positions.lanes, "pick", (positions, levels))
-
-
-def widen(value: Expr) -> Expr:
-    """Convert a float of 16 bits to float32 in one or two instructions. The target must have them: see `widens`."""
-    return Call(FLOAT32, value.lanes, "widen", (value,))
-
-
-def narrow(value: Expr, dtype: DType) -> Expr:
-    """Round a float32 to a float of 16 bits, as fast as the target can.
-
-    Unlike `cast`, it may use the target's extensions, and may take a subnormal float32 for zero.
-    """
-    return Call(dtype, value.lanes, "narrow", (value,))
-
-
 def bitcast(value: Expr, dtype: DTypeLike) -> Expr:
     """Read the same bits as another type of the same width."""
     return Call(DType.of(dtype), value.lanes, "bitcast", (value,))
@@ -592,30 +556,3 @@ def repeated(value: Expr, times: int) -> Expr:
     if value.lanes == 1:
         return with_lanes(value, times)
     return shuffle(value, value, list(range(value.lanes)) * times)
-
-
-# Rewriting
-
-
-def rebuild(call: Call, args: tuple[Expr, ...]) -> Expr:
-    """Return the same operation on other operands, simplified again."""
-    match call.name:
-        case "floordiv":
-            return args[0] // require_dim(args[1])
-        case "mod":
-            return args[0] % require_dim(args[1])
-        case "lt" | "le":
-            return _compare(call.name, *args)
-        case "min" | "max":
-            return _min_or_max(call.name, *args)
-        case "within":
-            return within(args[0], require_dim(args[1]))
-        case "select":
-            return where(*args)
-        case "and":
-            return args[0] & args[1]
-        case "mul":
-            return args[0] * args[1]
-        case "iota" | "resize" | "lane" | "shuffle" | "dot" | "pick":
-            return Call(call.dtype, call.lanes, call.name, args)
-    return Call(call.dtype, max(arg.lanes for arg in args), call.name, args)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Container, Iterator, Mapping
 from operator import is_
 
-from strop.ir.expr import Call, Const, Expr, Linear, linear, rebuild
+from strop.ir.expr import Call, Const, Expr, Linear, linear, maximum, minimum, require_dim, where, within
 from strop.ir.loops import Load, Parameter
 from strop.ir.tensor import Read, Tensor
 
@@ -125,3 +125,31 @@ def _add_dependencies(tensor: Tensor, known: Container[Tensor], ordered: dict[Te
             if isinstance(node, Read):
                 _add_dependencies(node.tensor, known, ordered)
     ordered[tensor] = None
+
+
+def rebuild(call: Call, args: tuple[Expr, ...]) -> Expr:
+    """Return the same operation on other operands, simplified again."""
+    match call.name:
+        case "floordiv":
+            return args[0] // require_dim(args[1])
+        case "mod":
+            return args[0] % require_dim(args[1])
+        case "lt":
+            return args[0] < args[1]
+        case "le":
+            return args[0] <= args[1]
+        case "min":
+            return minimum(*args)
+        case "max":
+            return maximum(*args)
+        case "within":
+            return within(args[0], require_dim(args[1]))
+        case "select":
+            return where(*args)
+        case "and":
+            return args[0] & args[1]
+        case "mul":
+            return args[0] * args[1]
+        case "iota" | "resize" | "lane" | "shuffle" | "dot" | "pick":
+            return Call(call.dtype, call.lanes, call.name, args)
+    return Call(call.dtype, max(arg.lanes for arg in args), call.name, args)

@@ -15,6 +15,9 @@ Comparing needs care, since the answer may depend on the run:
 - Whatever needs the number now, such as `range(h)` or `if h > 1`, raises `OpenSizeError`.
 
 A type checker takes a `Size` for an `int`. Annotations say `Dim` where one may occur.
+
+This file has the type itself. Its parts depend on each other: dividing needs ranges, and ranges need arithmetic.
+`ir.formulas` finds and replaces the symbols of a formula.
 """
 
 from __future__ import annotations
@@ -22,7 +25,7 @@ from __future__ import annotations
 import ast
 import math
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from fractions import Fraction
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias, cast
@@ -202,21 +205,25 @@ REAL_FUNCTIONS: dict[str, Callable[..., Any]] = {
 
 def symbol(number: int) -> Dim:
     """Return a size from 0 up. In a graph it is an open axis of an input; a kernel numbers its own from 0 again."""
-    return from_atom(Atom(f"n{number}", "symbol", (number,)))
+    return from_atom(symbol_atom(number))
+
+
+def symbol_atom(number: int) -> Atom:
+    return Atom(f"n{number}", "symbol", (number,))
 
 
 def least(first: Dim, second: Dim) -> Dim:
     """Return the smaller of two sizes. Unlike Python's `min`, it works on open sizes."""
     if surely(first <= second):
         return first
-    return second if surely(second <= first) else _function("min", *sorted((first, second), key=str))
+    return second if surely(second <= first) else function_of_dims("min", *sorted((first, second), key=str))
 
 
 def greatest(first: Dim, second: Dim) -> Dim:
     """Return the larger of two sizes. Unlike Python's `max`, it works on open sizes."""
     if surely(first >= second):
         return first
-    return second if surely(second >= first) else _function("max", *sorted((first, second), key=str))
+    return second if surely(second >= first) else function_of_dims("max", *sorted((first, second), key=str))
 
 
 def indicator(condition: bool) -> Dim:
@@ -228,35 +235,6 @@ def indicator(condition: bool) -> Dim:
         return least(greatest(gap + 1, 0), 1)
     is_equal = 1 - least(abs(gap), 1)
     return is_equal if condition.relation == "==" else greatest(is_equal, indicator(equals(condition.left, 1)))
-
-
-def broadcast(dims: Iterable[Dim]) -> Dim:
-    """Return the size that these broadcast to: any of them that is not 1. The caller requires that they agree."""
-    members = {member for dim in dims for member in _broadcast_members(dim)} - {1}
-    ordered = sorted(members, key=lambda dim: (is_open(dim), len(str(dim)), str(dim)))
-    for member in ordered:
-        if equals(member, 1) is False:
-            return member
-    for member in reversed(list(ordered)):  # n is enough for n and min(n, 512)
-        if any(other != member and _is_one_with(member, other) for other in ordered):
-            ordered.remove(member)
-    return _function("broadcast", *ordered) if len(ordered) > 1 else next(iter(ordered), 1)
-
-
-def _broadcast_members(dim: Dim) -> tuple[Dim, ...]:
-    atom = sole_atom(dim)
-    return atom.args if atom and atom.name == "broadcast" else (dim,)
-
-
-def _is_one_with(dim: Dim, other: Dim) -> bool:
-    """Whether `dim` is sure to be 1 whenever `other` is."""
-    atom = sole_atom(other)
-    return atom is not None and substitute(dim, {atom: 1}) == 1
-
-
-def whole(number: Real) -> Dim:
-    """Cut off the fraction. The result stays within `LARGEST_SIZE` of 0, and NaN gives 0."""
-    return _function("whole", number) if any(atoms_in(number)) else _whole_value(_real_value(number, ()))
 
 
 def exact_quotient(dividend: Dim, divisor: Dim) -> Dim | None:
@@ -324,6 +302,13 @@ def broadcasts_to(size: Dim, result: Dim) -> bool:
     return _open_condition(size, "broadcasts to", result)
 
 
+def compare(left: Dim, relation: Relation, right: Dim) -> bool:
+    """Compare two dims by the relation of a `Condition`."""
+    if relation == "<=":
+        return left <= right
+    return equals(left, right) if relation == "==" else broadcasts_to(left, right)
+
+
 @lru_cache(maxsize=1 << 12)
 def _at_most(left: Dim, right: Dim) -> bool:
     low, high = range_of(right - left)
@@ -346,11 +331,11 @@ def _range(size: Size) -> tuple[int, int]:
     ranges = [_range_of_terms(size.terms)]
     if len(size.formula) > _LONGEST_REFINED:
         return ranges[0]
-    linear_atoms = [monomial[0] for monomial in size.terms if len(monomial) == 1]
-    choices = [atom for atom in linear_atoms if atom.name in ("min", "max")]
+    atoms = linear_atoms(size)
+    choices = [atom for atom in atoms if atom.name in ("min", "max")]
     if 0 < len(choices) <= _MOST_CASES:
         ranges.append(_range_by_cases(size, choices[0]))
-    for atom in linear_atoms:
+    for atom in atoms:
         if atom.name == "floordiv" and not is_open(atom.args[1]):
             ranges.append(_range_without_rounding(size, atom))
             break
@@ -396,7 +381,9 @@ def _range_of_atom(atom: Atom) -> tuple[int, int]:
     if atom.name == "floordiv":
         divisors = (max(lows[1], 1), max(highs[1], 1))
         return min(lows[0] // divisor for divisor in divisors), max(highs[0] // divisor for divisor in divisors)
-    return max(lows) if atom.name == "max" else min(lows), min(highs) if atom.name == "min" else max(highs)
+    low = max(lows) if atom.name == "max" else min(lows)
+    high = min(highs) if atom.name == "min" else max(highs)
+    return low, high
 
 
 def _is_never_negative(number: Real | Dim | float) -> bool:
@@ -419,50 +406,17 @@ def terms_of(dim: Dim) -> Polynomial:
     return {(): dim} if dim else {}
 
 
+def linear_atoms(dim: Dim) -> list[Atom]:
+    """Return the atoms that are terms by themselves. For `2*n0 + n1*n2`, that is only `n0`."""
+    return [monomial[0] for monomial in terms_of(dim) if len(monomial) == 1]
+
+
 def sole_atom(dim: Dim) -> Atom | None:
     """Return the atom that a dim consists of, or None if it is a number, a sum or a product."""
     if not isinstance(dim, Size) or len(dim.terms) > 1:
         return None
     ((monomial, factor),) = dim.terms.items()
     return monomial[0] if factor == 1 and len(monomial) == 1 else None
-
-
-def symbols_in(dim: Dim) -> set[int]:
-    return {atom.args[0] for atom in atoms_in(dim) if atom.name == "symbol"}
-
-
-def atoms_in(value: object) -> Iterator[Atom]:
-    """Yield the atoms of a dim or a `Real`, with those inside other atoms."""
-    if isinstance(value, Real):
-        for arg in value.args:
-            yield from atoms_in(arg)
-    elif isinstance(value, Size):
-        for atom in {atom for monomial in value.terms for atom in monomial}:
-            yield atom
-            for arg in atom.args:
-                yield from atoms_in(arg)
-
-
-def substitute(dim: Dim, replacements: Mapping[Atom, Dim]) -> Dim:
-    """Replace symbols or other atoms, all at once, and simplify."""
-    if not isinstance(dim, Size):
-        return dim
-
-    def in_argument(arg: Any) -> Any:
-        return (
-            Real.of(arg.name, *map(in_argument, arg.args)) if isinstance(arg, Real) else substitute(arg, replacements)
-        )
-
-    def replaced(atom: Atom) -> Dim:
-        if atom in replacements or atom.name == "symbol":
-            return replacements.get(atom, from_atom(atom))
-        simplified = _SIMPLIFIERS[atom.name](*map(in_argument, atom.args))
-        new_atom = sole_atom(simplified)
-        if new_atom is None or new_atom.name == "symbol":  # a symbol has been replaced already
-            return simplified
-        return replacements.get(new_atom, simplified)
-
-    return sum(factor * math.prod(map(replaced, monomial)) for monomial, factor in dim.terms.items())
 
 
 def value_of(dim: Dim, values: Sequence[int]) -> int:
@@ -554,7 +508,7 @@ def _quotient(dividend: Dim, divisor: Dim) -> Dim:
     """Round down. A divisor that is open counts as at least 1, so that no run divides by 0."""
     if isinstance(divisor, Size):
         exact = exact_quotient(dividend, divisor)
-        return _function("floordiv", dividend, divisor) if exact is None else exact
+        return function_of_dims("floordiv", dividend, divisor) if exact is None else exact
     if divisor < 0:
         return -dividend // -divisor
 
@@ -583,16 +537,7 @@ def _rounded_quotient(terms: Polynomial, offset: int, divisor: int) -> Dim:
             inner_dividend: Dim = atom.args[0]
             inner_divisor: int = atom.args[1]
             return (inner_dividend + (dividend - from_atom(atom)) * inner_divisor) // (inner_divisor * divisor)
-    return _function("floordiv", dividend, divisor)
-
-
-_SIMPLIFIERS: dict[str, Callable[..., Dim]] = {
-    "floordiv": lambda dividend, divisor: dividend // (divisor if is_open(divisor) else max(divisor, 1)),
-    "min": least,
-    "max": greatest,
-    "broadcast": lambda *dims: broadcast(dims),
-    "whole": whole,
-}
+    return function_of_dims("floordiv", dividend, divisor)
 
 
 # Formulas as text
@@ -604,7 +549,8 @@ def from_atom(atom: Atom) -> Dim:
     return _from_terms({(atom,): 1})
 
 
-def _function(name: str, *args: Any) -> Dim:
+def function_of_dims(name: str, *args: Any) -> Dim:
+    """Return the dim that is one `Atom`, just as it is given. The caller has simplified it."""
     return from_atom(_function_atom(name, args))
 
 
@@ -671,13 +617,13 @@ def _read(node: ast.expr) -> Any:
         case ast.BinOp(left, ast.Mult(), right):
             return _read(left) * _read(right)
         case ast.BinOp(left, ast.FloorDiv(), right) if maybe((divisor := _read(right)) > 0):
-            return _function("floordiv", _read(left), divisor)
+            return function_of_dims("floordiv", _read(left), divisor)
         case ast.Call(ast.Name("min" | "max" as name), [first, second]):
-            return _function(name, _read(first), _read(second))
+            return function_of_dims(name, _read(first), _read(second))
         case ast.Call(ast.Name("broadcast"), [_, _, *_] as members):
-            return _function("broadcast", *map(_read, members))
+            return function_of_dims("broadcast", *map(_read, members))
         case ast.Call(ast.Name("whole"), [number]):
-            return _function("whole", _read_real(number))
+            return function_of_dims("whole", _read_real(number))
     raise ValueError("not a size")
 
 

@@ -10,8 +10,7 @@ an input's axis. So one definition serves inputs of any such sizes, and `ir.subs
 """
 
 import math
-import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal, TypeAlias
 
 from msgspec import Struct
@@ -32,26 +31,24 @@ from strop.ir.expr import (
     constant,
     limits,
     linear,
-    rebuild,
     where,
 )
-from strop.ir.rewrite import children, dependencies
+from strop.ir.formulas import replace_atoms, symbols_in
+from strop.ir.rewrite import children, dependencies, rebuild
 from strop.ir.sizes import (
     Atom,
     Condition,
     Dim,
     Relation,
     Size,
-    broadcasts_to,
+    compare,
     equals,
     exact_quotient,
     is_open,
     least,
     maybe,
     sole_atom,
-    substitute,
     surely,
-    symbols_in,
 )
 from strop.ir.tensor import Indices, Read, Reducer, Shape, Tensor, compute, placeholder, reduce
 from strop.ops.base import require
@@ -86,11 +83,6 @@ _PRIMITIVES: dict[str, tuple[int, frozenset[DType]]] = {
     **dict.fromkeys(("floordiv", "mod", "within"), (2, frozenset({INDEX}))),
     "not": (1, _WHOLE | {BOOL}),
     "fma": (3, _FLOATS | _WHOLE),
-}
-_RELATIONS: dict[Relation, Callable[[Dim, Dim], bool]] = {
-    "==": equals,
-    "<=": operator.le,
-    "broadcasts to": broadcasts_to,
 }
 
 
@@ -200,7 +192,7 @@ def decode(definition: Definition, inputs: Sequence[Tensor]) -> Tensor:
     _check(bool(inputs), "it needs at least one input")
     symbols = _Symbols(definition, inputs)
     for left, relation, right in definition.conditions:
-        holds = _RELATIONS[relation](symbols.dim(left), symbols.dim(right))
+        holds = compare(symbols.dim(left), relation, symbols.dim(right))
         _check(holds, f"it requires {left} {relation} {right}")
     _check(0 < len(definition.stages) <= _MOST_STAGES, f"it must have 1 to {_MOST_STAGES} stages")
     _check(sum(len(x.terms) for x in definition.stages) <= _MOST_TERMS, "it has too many terms. Write loops as reduce")
@@ -233,7 +225,7 @@ class _Symbols:
     def dim(self, encoded: EncodedDim) -> Dim:
         dim = _parsed_dim(encoded)
         _check(symbols_in(dim) <= {atom.args[0] for atom in self._values}, f"no input has the sizes in {dim}")
-        return substitute(dim, self._values)
+        return replace_atoms(dim, self._values)
 
 
 def _check(condition: bool, problem: str) -> None:

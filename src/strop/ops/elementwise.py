@@ -12,22 +12,8 @@ from typing import ClassVar
 
 from strop.errors import ShapeError
 from strop.ir.dtypes import BOOL, INT32, TENSOR_DTYPES, DType
-from strop.ir.expr import (
-    Expr,
-    apply,
-    bitcast,
-    bounded,
-    cast,
-    clamp,
-    constant,
-    equal,
-    fma,
-    look_up,
-    maximum,
-    minimum,
-    round_to,
-    where,
-)
+from strop.ir.expr import Expr, apply, bitcast, cast, clamp, constant, equal, fma, maximum, minimum, where
+from strop.ir.narrow_numbers import bounded, look_up, round_to
 from strop.ir.tensor import Tensor, compute
 from strop.ops.base import Op, broadcast_shapes
 

@@ -38,7 +38,7 @@ def look_up(x: Expr, table: Expr, target: Target, used_features: set[str]) -> Ex
 
 
 def pick(positions: Expr, levels: Expr, target: Target) -> Expr:
-    """Write `expr.pick`. Where a register does not hold all the levels, the positions' upper bits choose among some."""
+    """Write `narrow_numbers.pick`. If the levels take several registers, each position's upper bits choose one."""
     lanes = target.register_bits // FLOAT32.bits
     tables = registers(levels, lanes)
 

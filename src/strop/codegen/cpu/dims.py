@@ -26,7 +26,8 @@ from strop.errors import Listing, ShapeError
 from strop.graph.courses import Course
 from strop.graph.open_sizes import OpenSizes, Requirement
 from strop.ir.dtypes import INDEX
-from strop.ir.sizes import LARGEST_SYMBOL, Dim, symbols_in, value_of
+from strop.ir.formulas import symbols_in
+from strop.ir.sizes import LARGEST_SYMBOL, Dim, value_of
 from strop.ir.tensor import TensorType
 
 # What the caller sets
@@ -188,7 +189,7 @@ def _memory_in_words(status: int, needed: int, allowed: int) -> str:
 def _unmet_error(requirement: Requirement, sizes: OpenSizes, shapes: Mapping[str, Sequence[int]]) -> ShapeError:
     condition = requirement.condition
     values = axis_values(sizes, shapes)
-    concerned = sorted(symbols_in(condition.left) | symbols_in(condition.right))
+    concerned = sorted(requirement.symbols)
     inputs = _listed(shapes, [axis.input for axis in (*(sizes.axes[number] for number in concerned), *sizes.axes)])
     found = " and ".join(str(value_of(side, values)) for side in (condition.left, condition.right) if symbols_in(side))
     return ShapeError(

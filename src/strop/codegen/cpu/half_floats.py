@@ -3,7 +3,8 @@
 from strop.codegen.cpu.intrinsics import registers
 from strop.codegen.cpu.text import Body, type_of
 from strop.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
-from strop.ir.expr import Expr, cast, fma, lane, narrow, shuffle, widen, with_lanes
+from strop.ir.expr import Expr, cast, fma, lane, shuffle, with_lanes
+from strop.ir.narrow_numbers import narrow, widen
 from strop.targets import Target
 
 _LLVM_NAMES = {FLOAT16: "half", BFLOAT16: "bfloat"}

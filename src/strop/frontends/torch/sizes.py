@@ -18,7 +18,8 @@ from strop.errors import warn_while_compiling
 from strop.frontends.size_limits import SizeLimits
 from strop.frontends.torch.names import input_names
 from strop.graph.open_sizes import OpenAxis, OpenSizes, Requirement
-from strop.ir.sizes import LARGEST_SYMBOL, Condition, Dim, equals, greatest, indicator, least, symbol, symbols_in
+from strop.ir.formulas import symbols_in
+from strop.ir.sizes import LARGEST_SYMBOL, Condition, Dim, equals, greatest, indicator, least, symbol
 
 ASSUMED_LEAST = 2  # PyTorch gives open sizes this lower bound by default, and does not hold runs to it
 _SIZE_IN_GUARD = re.compile(r"L((?:\[[^\]]+\]|\.\w+)+?)\.size\(\)\[(\d+)\]")  # as in L['pair'][0].size()[1]

@@ -17,7 +17,8 @@ from strop.graph.builder.hints import usual_total
 from strop.graph.builder.tensors import TensorBuilder
 from strop.graph.graph import Value
 from strop.ir.dtypes import INT64
-from strop.ir.sizes import LARGEST_SYMBOL, Dim, Size, equals, greatest, is_open, symbol, symbols_in
+from strop.ir.formulas import symbols_in
+from strop.ir.sizes import LARGEST_SYMBOL, Dim, Size, equals, greatest, is_open, symbol
 from strop.ir.tensor import Shape
 from strop.ops import Gather
 from strop.ops.control import SIZE_DTYPES, ReadSizes

@@ -12,7 +12,8 @@ from strop.graph.facts import SizeFacts, UnmetError
 from strop.graph.graph import Constant, Node, Value
 from strop.graph.patterns import function_of
 from strop.graph.size_data import formula_array
-from strop.ir.sizes import Dim, is_open, symbol, symbols_in
+from strop.ir.formulas import symbols_in
+from strop.ir.sizes import Dim, is_open, symbol
 from strop.ir.substitution import with_sizes
 from strop.ir.tensor import Shape, TensorType
 from strop.ops.sizes import Formula, FromSizes

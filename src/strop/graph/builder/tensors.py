@@ -12,8 +12,9 @@ from strop.graph.graph import Constant, Value
 from strop.graph.limits import check_tensor
 from strop.graph.size_data import formula_array, is_number
 from strop.ir.dtypes import FLOAT64, INT64, DType
+from strop.ir.formulas import broadcast
 from strop.ir.loops import Array
-from strop.ir.sizes import Dim, Real, Size, broadcast, broadcasts_to, equals, is_open, maybe
+from strop.ir.sizes import Dim, Real, Size, broadcasts_to, equals, is_open, maybe
 from strop.ir.substitution import has_open_sizes
 from strop.ir.tensor import Shape, TensorType
 from strop.ops import Concat, Elementwise, Expand, MatMul, Op, Reshape, Slice, Transpose

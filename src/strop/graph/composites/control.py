@@ -20,7 +20,8 @@ from strop.graph.open_sizes import Requirement
 from strop.graph.size_data import MOST_ELEMENTS
 from strop.graph.subgraphs import Body, Branch
 from strop.ir.dtypes import BOOL, INT32, INT64
-from strop.ir.sizes import LARGEST_SYMBOL, Condition, Dim, equals, is_open, symbol, symbols_in
+from strop.ir.formulas import symbols_in
+from strop.ir.sizes import LARGEST_SYMBOL, Condition, Dim, equals, is_open, symbol
 from strop.ir.tensor import Shape, TensorType
 from strop.ops.base import require
 from strop.ops.control import Result

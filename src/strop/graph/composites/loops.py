@@ -11,7 +11,8 @@ from strop.graph.flow import CarriedSize
 from strop.graph.graph import Node, Value
 from strop.graph.subgraphs import Repeat
 from strop.ir.dtypes import BOOL
-from strop.ir.sizes import Dim, equals, greatest, is_open, least, symbol, symbols_in
+from strop.ir.formulas import symbols_in
+from strop.ir.sizes import Dim, equals, greatest, is_open, least, symbol
 from strop.ir.tensor import TensorType
 from strop.ops import Expand
 from strop.ops.base import require

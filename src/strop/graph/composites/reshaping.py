@@ -7,18 +7,8 @@ from math import gcd, prod
 from strop.graph.builder import GraphBuilder
 from strop.graph.graph import Value
 from strop.ir.dtypes import INT64
-from strop.ir.sizes import (
-    Dim,
-    Size,
-    atoms_in,
-    equals,
-    exact_quotient,
-    from_atom,
-    greatest,
-    is_open,
-    substitute,
-    terms_of,
-)
+from strop.ir.formulas import atoms_in, replace_atoms
+from strop.ir.sizes import Dim, Size, equals, exact_quotient, from_atom, greatest, is_open, terms_of
 from strop.ops import Gather, Reduce
 from strop.ops.base import require
 
@@ -136,7 +126,7 @@ def _require_whole_broadcasts(g: GraphBuilder, total: Dim, rest: Dim, problem: s
         for chosen in combinations(atoms, count):
             for members in product(*(atom.args for atom in chosen)):
                 guess = dict(zip(chosen, members))
-                if exact_quotient(substitute(total, guess), substitute(rest, guess)) is not None:
+                if exact_quotient(replace_atoms(total, guess), replace_atoms(rest, guess)) is not None:
                     for atom, member in guess.items():
                         g.require(equals(from_atom(atom), member), problem)
                     return

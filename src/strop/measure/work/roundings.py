@@ -8,7 +8,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from itertools import islice, product
 
-from strop.ir.expr import Call, Expr, round_to
+from strop.ir.expr import Call, Expr
+from strop.ir.narrow_numbers import round_to
 from strop.ir.rewrite import children, dependencies, rewrite_from_root, walk
 from strop.ir.tensor import Read, Tensor
 

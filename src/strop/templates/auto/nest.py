@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from math import prod
 
-from strop.ir.expr import Call, Expr, Linear, Var, constant, linear, rebuild, require_dim, split, variable
+from strop.ir.expr import Call, Expr, Linear, Var, constant, linear, require_dim, split, variable
 from strop.ir.loops import Load, Pointer
-from strop.ir.rewrite import rewrite_from_root, substitute, walk
+from strop.ir.rewrite import rebuild, rewrite_from_root, substitute, walk
 from strop.ir.sizes import Dim, indicator, maybe, value_of
 from strop.ir.tensor import Reducer
 

@@ -16,8 +16,9 @@ from typing import ClassVar
 from strop.graph.open_sizes import SymbolValues
 from strop.graph.task import Variant
 from strop.ir.builder import KernelBuilder
+from strop.ir.formulas import symbols_in
 from strop.ir.loops import ceil_div
-from strop.ir.sizes import nominal, symbol, symbols_in, value_of
+from strop.ir.sizes import nominal, symbol, value_of
 from strop.ir.substitution import open_sizes_in
 from strop.ops.procedure import Procedure
 from strop.targets import Target

@@ -7,7 +7,8 @@ from typing import NamedTuple
 from strop.graph.chains import is_pointwise
 from strop.graph.layout.strides import channels_last
 from strop.graph.task import Operand, Task, Variant
-from strop.ir.sizes import Dim, symbols_in
+from strop.ir.formulas import symbols_in
+from strop.ir.sizes import Dim
 from strop.ir.substitution import open_sizes_in
 from strop.ir.tensor import TensorType, placeholder
 from strop.ops import Elementwise, Pool

@@ -6,8 +6,9 @@ from typing import TypeAlias
 from strop.ir import expr
 from strop.ir.builder import KernelBuilder, MaskedSpan, Piece, Span
 from strop.ir.dtypes import FLOAT32
-from strop.ir.expr import Expr, Index, cast, constant, repeated, static, widen, with_lanes
+from strop.ir.expr import Expr, Index, cast, constant, repeated, static, with_lanes
 from strop.ir.loops import Pointer, ceil_div, round_up
+from strop.ir.narrow_numbers import widen
 from strop.ir.sizes import Dim, is_open
 from strop.targets import Target
 from strop.targets.dots import MULTIPLY_THEN_ADD

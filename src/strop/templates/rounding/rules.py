@@ -26,13 +26,13 @@ from strop.ir.expr import (
     lane,
     maximum,
     minimum,
-    narrow,
     regrouped,
     shuffle,
     where,
     with_lanes,
 )
 from strop.ir.loops import Array
+from strop.ir.narrow_numbers import narrow
 from strop.ir.tensor import Reducer
 from strop.targets.dots import Dot
 from strop.templates.vectors import across_lanes

@@ -6,8 +6,9 @@ from itertools import product
 from operator import add
 
 from strop.ir.dtypes import FLOAT32, INT32, POINTER, UINT8, UINT32
-from strop.ir.expr import Expr, Index, apply, bitcast, constant, fma, pick, regrouped, with_lanes
+from strop.ir.expr import Expr, Index, apply, bitcast, constant, fma, regrouped, with_lanes
 from strop.ir.loops import Pointer, Table, ceil_div
+from strop.ir.narrow_numbers import pick
 from strop.ops.packed import PANEL, WORD
 from strop.templates.cpu.packed.arithmetic import Arithmetic, Fetch, Slab, Totals
 from strop.templates.cpu.packed.operands import LINE, PackedOperands

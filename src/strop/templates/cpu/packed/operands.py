@@ -4,8 +4,9 @@ from math import prod
 
 from strop.ir.builder import KernelBuilder, Span
 from strop.ir.dtypes import FLOAT16, FLOAT32, UINT8
-from strop.ir.expr import Expr, Index, cast, constant, unravel, widen, with_lanes
+from strop.ir.expr import Expr, Index, cast, constant, unravel, with_lanes
 from strop.ir.loops import Pointer
+from strop.ir.narrow_numbers import widen
 from strop.ops.epilogue import apply_epilogue
 from strop.ops.packed import PANEL, WORD, PackedMatMul
 from strop.templates.operands import Operands

@@ -11,22 +11,9 @@ from typing import TypeAlias
 
 from strop.ir.builder import Span
 from strop.ir.dtypes import FLOAT32, INT8, INT32, DType
-from strop.ir.expr import (
-    Expr,
-    Index,
-    apply,
-    bitcast,
-    bounded,
-    cast,
-    constant,
-    fma,
-    lane,
-    maximum,
-    minimum,
-    round_to,
-    with_lanes,
-)
+from strop.ir.expr import Expr, Index, apply, bitcast, cast, constant, fma, lane, maximum, minimum, with_lanes
 from strop.ir.loops import ALIGNMENT, Pointer, Register, ScratchScope, only_active, round_up
+from strop.ir.narrow_numbers import bounded, round_to
 from strop.ir.sizes import Dim
 from strop.ir.tensor import Reducer
 from strop.ops.packed import LEAST_PEAK
