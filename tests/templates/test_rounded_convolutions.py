@@ -17,7 +17,7 @@ from strop.ir.tensor import TensorType
 from strop.ops import Conv
 from strop.targets import resolve_target
 from strop.templates import Workload
-from strop.templates.cpu import direct
+from strop.templates.cpu import direct_images
 from strop.templates.cpu.direct import DirectConv
 from strop.templates.cpu.rounded_direct import RoundedConv
 from strop.templates.register_tile import RegisterTile
@@ -66,7 +66,7 @@ def any_variant(draw, precision, has_one_tap, is_blocked=False):
 @pytest.mark.parametrize("has_one_tap", [False, True])
 @draws(3)
 def test_any_schedule_is_within_its_precision(seed, has_one_tap, monkeypatch):
-    monkeypatch.setattr(direct, "_LARGE_IMAGES", 0)  # so that small images are prefetched too
+    monkeypatch.setattr(direct_images, "_LARGE_IMAGES", 0)  # so that small images are prefetched too
     draw = Random(f"rounded {seed} {has_one_tap}")
     target = draw.choice(RUNNABLE)
     variant = any_variant(draw, PRECISIONS[seed % 5], has_one_tap, is_blocked=seed % 4 == 3)

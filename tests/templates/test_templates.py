@@ -19,7 +19,7 @@ from strop.ir.tensor import TensorType
 from strop.ops import AveragePool, Conv, MaxPool
 from strop.targets import TARGETS
 from strop.templates import Workload
-from strop.templates.cpu import direct
+from strop.templates.cpu import direct, direct_images
 from strop.templates.register_tile import RegisterTile
 
 each_template = pytest.mark.parametrize("template", cases.TASKS, ids=lambda t: t.template)
@@ -35,7 +35,7 @@ def test_any_schedule_computes_its_variant(template, seed):
 
 @draws(20)
 def test_fetching_images_ahead_changes_no_answer(seed, monkeypatch):
-    monkeypatch.setattr(direct, "_LARGE_IMAGES", 0)
+    monkeypatch.setattr(direct_images, "_LARGE_IMAGES", 0)
     draw, target = Random(f"ahead {seed}"), replace(RUNNABLE[seed % len(RUNNABLE)], has_far_cache=True)
     variant = cases.variant(draw, direct.DirectConv)
     schedule = cases.schedule(draw, direct.DirectConv, variant, target)

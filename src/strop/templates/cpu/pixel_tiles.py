@@ -7,9 +7,14 @@ from strop.ir.builder import KernelBuilder
 from strop.ir.expr import Expr, constant, maximum, minimum, unravel, where
 from strop.ir.loops import ceil_div
 from strop.ir.sizes import is_open, maybe
-from strop.templates.correlation import Correlation
+from strop.ir.substitution import has_open_sizes
+from strop.templates.correlation import Correlation, correlation
 from strop.templates.cpu.patches import Pixel
 from strop.templates.register_tile import Blocks, PrefetchSlot
+from strop.templates.template import Workload
+
+_LEAST_SKIPPED = 0.01  # the share of a product's work that is worth testing for
+_LEAST_SKIPPING_DEPTH = 256  # a shorter sum is not
 
 
 class PixelTiles:
@@ -88,3 +93,23 @@ class TilesInRows(PixelTiles):
     def pixel_after(self, block: Expr) -> Pixel:
         *row, number = unravel(self.blocks.first_tile(block + 1), self.shape)
         return (*row, number * self.blocks.tile)
+
+
+def divides_by_open_sizes(workload: Workload) -> bool:
+    """Whether a pixel's position takes slow divisions. A pointwise convolution needs none, nor does a single row."""
+    if not workload.origin:
+        return False
+    variant, _ = workload.origin
+    conv = correlation(variant.task)
+    long_axes = [size for size in conv.pixel_shape if size != 1]
+    return not conv.is_pointwise and any(map(is_open, long_axes[1:]))
+
+
+def skips_padding(conv: Correlation, tiles: PixelTiles) -> bool:
+    """Whether tiles of bytes leave out the rows of the window above and below the image: a tenth, for 3 rows on 7."""
+    axis = conv.axes[0]
+    if len(conv.axes) == 1 or not any(axis.margins) or not isinstance(tiles, TilesInRows | TilesAcrossTwoRows):
+        return False
+    if conv.depth < _LEAST_SKIPPING_DEPTH:
+        return False
+    return has_open_sizes(axis) or axis.padding_share >= _LEAST_SKIPPED

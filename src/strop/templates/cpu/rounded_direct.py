@@ -15,16 +15,10 @@ from strop.ir.sizes import Dim, is_open, maybe
 from strop.templates import cost, fitted
 from strop.templates.correlation import Correlation, correlation, is_convolution, is_depthwise
 from strop.templates.cpu.bands import Bands, row_axis
-from strop.templates.cpu.direct import (
-    divides_by_open_sizes,
-    finish_tile,
-    large_images,
-    result_cycles,
-    result_rows,
-    share_of_pixels,
-)
+from strop.templates.cpu.direct import finish_tile
+from strop.templates.cpu.direct_images import large_images, result_cycles, result_rows, share_of_pixels
 from strop.templates.cpu.patches import Pixel, filter_matrices
-from strop.templates.cpu.pixel_tiles import PixelTiles
+from strop.templates.cpu.pixel_tiles import PixelTiles, divides_by_open_sizes
 from strop.templates.cpu.rounded_bands import FEW_CHANNELS, RoundedBands, window_rounding
 from strop.templates.cpu.words import Stretches
 from strop.templates.operands import CHANNEL, Operands, epilogue_cycles
