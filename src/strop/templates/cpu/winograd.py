@@ -8,38 +8,32 @@ The output is cut into tiles. With a 3x3 window, a tile of 4x4 outputs reads 6x6
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
-from math import inf, prod, sqrt
+from math import inf, sqrt
 from typing import ClassVar, Literal
 
 from strop.graph.task import Variant
 from strop.ir.builder import KernelBuilder
-from strop.ir.loops import ceil_div, round_up
+from strop.ir.loops import ceil_div
 from strop.targets import Target
-from strop.templates import cost, fitted
+from strop.templates import cost
 from strop.templates.correlation import correlation, is_convolution, is_depthwise
 from strop.templates.cpu.cook_toom import MOST_POINTS, TRANSFORM_STEPS
-from strop.templates.cpu.padding import copy_cycles
-from strop.templates.cpu.winograd_copied import CopiedWinogradKernel, can_copy, run_length, runs_together
+from strop.templates.cpu.winograd_copied import CopiedWinogradKernel, can_copy
+from strop.templates.cpu.winograd_estimate import WinogradEstimate
 from strop.templates.cpu.winograd_kernel import WinogradKernel
 from strop.templates.cpu.winograd_points import WinogradByPoint
 from strop.templates.cpu.winograd_prefetches import NextTiles, image_bytes, prefetches_images
 from strop.templates.cpu.winograd_rounded import RoundedWinogradByPoint, RoundedWinogradKernel
-from strop.templates.cpu.winograd_tiling import TiledAxis, WinogradTiling, winograd_tiling
-from strop.templates.operands import CHANNEL, Operands, epilogue_cycles
-from strop.templates.register_tile import (
-    Blocks,
-    RegisterTile,
-    narrower_tiles,
-    product_cycles,
-    product_traits,
-    register_tiles,
-)
-from strop.templates.rounding import MOST_DEPTH, ROUNDED_PRECISIONS, rounding_of, row_cycles, scaling_cycles
+from strop.templates.cpu.winograd_tiling import TiledAxis, winograd_tiling
+from strop.templates.operands import Operands
+from strop.templates.register_tile import Blocks, RegisterTile, narrower_tiles, product_traits, register_tiles
+from strop.templates.rounding import MOST_DEPTH, ROUNDED_PRECISIONS
 from strop.templates.template import Template, Workload, knob
 
 _MOST_AMPLIFICATION = 150  # two axes of the largest transform stay under it
 _PRECISION_ERRORS = 3  # on noise. On images, the finer scales then still give less error than a direct convolution has
 _MOST_SIZES = 10
+_BLOCK_SIZES = (6, 12, 18, 24, 36, 48, 72, 108, 192)  # tiles
 _MOST_EVEN_BLOCK = 32  # tiles; the usual sizes above it lie close enough together
 _SQUARE_ALLOWANCE = 1.2  # times the multiplications, for which a tile with equal sides is still tried
 
@@ -103,16 +97,16 @@ def _borders(workload: Workload) -> list[str]:
 
 
 def _images(workload: Workload) -> list[bool]:
-    """In a narrow precision, `prefetch` decides this too."""
+    """In a narrow precision, `prefetch` decides this too. On many threads, the next block is mostly another's."""
     is_large = image_bytes(workload.variant) > workload.target.l2_bytes
-    return [False, True] if is_large and not workload.task.precision else [False]
+    may_gain = is_large and not workload.task.precision and workload.threads <= cost.FEW_THREADS
+    return [False, True] if may_gain else [False]
 
 
 def tile_blocks(most_tiles: int) -> list[int]:
     """Return sizes of blocks, up to the first that holds all the tiles."""
-    sizes = [6, 12, 18, 24, 36, 48, 72, 108, 192]
-    smaller = [size for size in sizes if size < most_tiles]
-    return sizes[: len(smaller) + 1]
+    smaller = [size for size in _BLOCK_SIZES if size < most_tiles]
+    return list(_BLOCK_SIZES[: len(smaller) + 1])
 
 
 @dataclass(frozen=True)
@@ -223,190 +217,15 @@ class Winograd(Template):
         }
 
     def estimate(self, workload: Workload) -> float:
-        tiling = winograd_tiling(workload.task, self.size)
-        blocks = Blocks(tiling.tiles, self.tile.rows, self.block)
-        if self.by_point:
-            return self._cycles_by_point(workload, tiling, blocks)
-        copying = copy_cycles(workload, workload.dot.left) if self._copies(workload.variant) else 0
-        return copying + self._cycles_by_block(workload, tiling, blocks)
-
-    def _cycles_by_block(self, workload: Workload, tiling: WinogradTiling, blocks: Blocks) -> float:
-        conv = tiling.conv
-        width = self.tile.vectors * workload.target.lanes
-        panels = conv.matrices * ceil_div(conv.filters, width)
-        block_inputs = tiling.points * blocks.most_rows * tiling.depth
-        block_scratch = block_inputs + tiling.points * blocks.most_rows * width * _float_size(workload)
-
-        held_inputs = block_inputs * blocks.count * conv.groups if self.shared else block_inputs
-        input_cycles = _copied_input_cycles if self._copies(workload.variant) else _input_transform_cycles
-        first_part = input_cycles(workload, tiling, held_inputs)
-        second_part = self._multiply_cycles(workload, tiling, blocks, panels, block_scratch)
-        second_part += _output_transform_cycles(workload, tiling, block_scratch)
-        fill = tiling.tiles / (blocks.most_rows * blocks.count)
-        if workload.threads > cost.FEW_THREADS:
-            second_part += panels * tiling.tiles * tiling.points * fitted.WINOGRAD_PANEL_POINT
-            second_part += self._cold_start_cycles(workload, tiling, blocks, panels, block_scratch)
-        if self.shared:
-            fill *= (
-                conv.matrices * round_up(conv.filters, workload.target.lanes) / (panels * width) if panels > 1 else 1
-            )
-            second_part += cost.exchange(workload, conv.groups * tiling.tiles * tiling.points * tiling.depth)
-            if workload.threads > cost.FEW_THREADS:  # the lines that a thread writes were last read by others
-                first_part += cost.exchange(workload, conv.groups * tiling.tiles * tiling.points * tiling.depth)
-            first_stage = cost.on_threads(workload, first_part, tiling.tiles * conv.groups)
-            second_stage = cost.on_threads(workload, second_part, blocks.count * panels, fill)
-            return first_stage + second_stage + 1  # so that the simpler form wins a tie
-        cycles = first_part + second_part
-        if workload.threads > cost.FEW_THREADS:
-            return cost.on_threads(workload, cycles, blocks.count * conv.groups, fill)
-        if blocks.count <= workload.threads:  # all wait for the thread that has the largest block
-            cycles *= blocks.most_rows * blocks.count / tiling.tiles
-        return cost.on_threads(workload, cycles, blocks.count * conv.groups)
-
-    def _cold_start_cycles(
-        self, workload: Workload, tiling: WinogradTiling, blocks: Blocks, panels: int, block_scratch: int
-    ) -> float:
-        """Return what many threads wait in all for their own scratch, and for the blocks that several of them read."""
-        block_inputs = tiling.points * blocks.most_rows * tiling.depth
-        all_blocks = blocks.count * tiling.conv.groups
-        threads = min(workload.threads, blocks.count * panels if self.shared else all_blocks)
-        own_scratch = block_scratch - block_inputs if self.shared else block_scratch
-        read_again = max(threads - all_blocks, 0) * block_inputs
-        waiting = threads * own_scratch * fitted.COLD_RESULT_BYTE + read_again * fitted.FOREIGN_ROW_BYTE
-        return workload.element_bytes * waiting
-
-    def _cycles_by_point(self, workload: Workload, tiling: WinogradTiling, blocks: Blocks) -> float:
-        conv = tiling.conv
-        target = workload.target
-        products = conv.matrices * tiling.points
-        columns = round_up(conv.filters, target.lanes)
-        width = min(self.tile.vectors * target.lanes, columns)
-        panels = ceil_div(columns, width)
-        inputs = conv.groups * tiling.points * tiling.tiles * tiling.depth
-        results = products * tiling.tiles * columns * _float_size(workload)
-        weights = products * tiling.depth * columns
-
-        items = products * panels * blocks.tiles
-        cycles = products * product_cycles(
-            self.tile, target, tiling.tiles, conv.filters, tiling.depth, WinogradKernel.unroll, workload.dot
+        estimate = WinogradEstimate(
+            workload=workload,
+            tiling=winograd_tiling(workload.task, self.size),
+            tile=self.tile,
+            block=self.block,
+            shared=self.shared,
+            prefetch=self.prefetch,
+            copies=self._copies(workload.variant),
+            prefetches_images=self._prefetches_images(workload.variant, workload.target),
         )
-        cycles += items * (fitted.WORK_ITEM + fitted.TILE_ITEM)
-        if workload.task.precision:
-            cycles += items * fitted.WINOGRAD_SCALED_TILE
-        if self.prefetch:
-            cycles *= 1 + fitted.PREFETCH_OVERHEAD
-        # Each tile reads its panel, each panel its block's inputs, and each block its point's weights.
-        block_inputs = blocks.most_rows * tiling.depth
-        panel_size = tiling.depth * width
-        rereading = fitted.PANEL_REREAD * cost.fetch(
-            workload, weights * blocks.tiles, panel_size + blocks.tile * tiling.depth
-        )
-        rereading += cost.fetch(
-            workload, products * blocks.count * block_inputs * (panels - 1), block_inputs + panel_size
-        )
-        rereading += cost.fetch(workload, weights * (blocks.count - 1), block_inputs + tiling.depth * columns)
-        cycles = cost.overlapped(cycles, rereading, fitted.REREAD_HIDDEN)
-        sharers = workload.threads / products  # of one point
-        hidden = fitted.PREFETCHED_WEIGHTS_HIDDEN if self.prefetch else fitted.WEIGHTS_HIDDEN
-        cycles = cost.overlapped(
-            cycles, cost.first_fetch(workload, weights, max(min(sharers, blocks.count), 1)), hidden
-        )
-        foreign = inputs * max(sharers / blocks.count, 1) + results
-        cycles += workload.element_bytes * foreign * fitted.FOREIGN_ROW_BYTE
-        fill = tiling.tiles * columns / (blocks.tiles * min(blocks.tile, tiling.tiles) * panels * width)
-
-        transforming = _input_transform_cycles(workload, tiling, inputs) + cost.exchange(workload, inputs)
-        chunks = 1 if workload.task.precision else ceil_div(tiling.depth, WinogradKernel.chunk)
-        input_items = tiling.tiles * conv.groups * chunks
-        finishing = _output_transform_cycles(workload, tiling, results) + cost.exchange(workload, results)
-        output_items = tiling.tiles * conv.matrices * ceil_div(conv.filters, WinogradKernel.chunk)
-        return (
-            cost.on_threads(workload, transforming, input_items)
-            + cost.on_threads(workload, cycles, items, fill)
-            + cost.on_threads(workload, finishing, output_items)
-        )
-
-    def _multiply_cycles(
-        self, workload: Workload, tiling: WinogradTiling, blocks: Blocks, panels: int, block_scratch: int
-    ) -> float:
-        conv = tiling.conv
-        target = workload.target
-        products = conv.matrices * tiling.points
-        weights = products * tiling.depth * round_up(conv.filters, target.lanes)
-        footprint = block_scratch + tiling.points * tiling.depth * self.tile.vectors * target.lanes
-
-        cycles = products * product_cycles(
-            self.tile, target, tiling.tiles, conv.filters, tiling.depth, WinogradKernel.unroll, workload.dot
-        )
-        if workload.task.precision:
-            cycles += tiling.points * panels * blocks.tiles * fitted.WINOGRAD_SCALED_TILE
-        images = image_bytes(workload.variant) // workload.element_bytes
-        is_prefetched = self._prefetches_images(workload.variant, target)
-        if is_prefetched:
-            footprint += images // blocks.count
-        if is_prefetched and not workload.task.precision:
-            cycles *= 1 + fitted.PREFETCH_OVERHEAD
-            is_prefetched = weights * workload.element_bytes < target.l2_bytes  # more would push the pixels out again
-        if not is_prefetched and images * workload.element_bytes > target.l2_bytes:
-            cycles += fitted.WINOGRAD_IMAGE_FETCHES * cost.fetch(workload, images, images)
-        if workload.origin or workload.task.precision:
-            # A short, wide tile wastes few rows. But it can wait longer for its panel than it multiplies.
-            panel_size = tiling.depth * self.tile.vectors * target.lanes
-            waiting = fitted.WINOGRAD_PANEL_FETCHES * cost.fetch(workload, weights * blocks.tiles, panel_size)
-            cycles = max(cycles, waiting)
-        if self.prefetch:
-            cycles *= 1 + fitted.PREFETCH_OVERHEAD
-        reading_inputs = cost.fetch(workload, panels * tiling.tiles * tiling.points * tiling.depth, footprint)
-        one_block = cost.overlapped(cycles, reading_inputs, fitted.WINOGRAD_INPUTS_HIDDEN) / blocks.count
-
-        # Every block reads all the weights. Each thread's first block finds them further away than its later ones.
-        hidden = fitted.PREFETCHED_WEIGHTS_HIDDEN if self.prefetch else fitted.WINOGRAD_WEIGHTS_HIDDEN
-        first_blocks = min(blocks.count, workload.threads)
-        # If many threads all read the same weights, most find them in the shared cache.
-        readers = replace(workload, cold=False) if first_blocks > cost.FEW_THREADS and not self.shared else workload
-        first_fetch = cost.first_fetch(readers, weights, first_blocks) / first_blocks
-        first_block = cost.overlapped(one_block, first_fetch, hidden)
-        later_block = cost.overlapped(one_block, cost.fetch(workload, weights, weights + footprint), hidden)
-        return first_blocks * first_block + (blocks.count - first_blocks) * later_block
-
-
-def _input_transform_cycles(workload: Workload, tiling: WinogradTiling, held_inputs: int) -> float:
-    conv = tiling.conv
-    lanes = workload.target.lanes
-    x = workload.variant.inputs[0]
-    vector_cycles = fitted.WINOGRAD_INPUT_PASS * tiling.passes
-    if x.strides[CHANNEL] > 1 and not x.block:  # each lane is loaded by itself
-        vector_cycles += min(conv.channels, lanes)
-    points = conv.groups * tiling.tiles * tiling.points * prod(tiling.input_phases)
-    cycles = points * (ceil_div(conv.channels, lanes) * vector_cycles + fitted.WINOGRAD_INPUT_POINT)
-    if workload.task.precision:
-        point_cycles = fitted.WINOGRAD_ROUNDING * row_cycles(rounding_of(workload.dot), lanes, tiling.depth)
-        cycles += conv.groups * tiling.tiles * tiling.points * point_cycles
-    return cycles + fitted.SCRATCH_WRITE_FETCHES * cost.fetch(workload, points * conv.channels, held_inputs)
-
-
-def _copied_input_cycles(workload: Workload, tiling: WinogradTiling, held_inputs: int) -> float:
-    lanes = workload.target.lanes
-    points = tiling.tiles * tiling.points
-    transforms = prod(tiling.input_phases[:-1]) // runs_together(tiling, lanes)
-    vectors = points * transforms * ceil_div(run_length(tiling), lanes)
-    cycles = vectors * fitted.WINOGRAD_INPUT_PASS * tiling.passes
-    return cycles + fitted.SCRATCH_WRITE_FETCHES * cost.fetch(workload, points * tiling.depth, held_inputs)
-
-
-def _output_transform_cycles(workload: Workload, tiling: WinogradTiling, block_scratch: int) -> float:
-    conv = tiling.conv
-    lanes = workload.target.lanes
-    product_vectors = conv.matrices * tiling.tiles * tiling.points * ceil_div(conv.filters, lanes)
-    output_vectors = workload.task.output.size / min(lanes, conv.filters)
-    cycles = product_vectors * (fitted.WINOGRAD_OUTPUT_PASS * tiling.passes + fitted.WINOGRAD_OUTPUT_VECTOR)
-    cycles += output_vectors * epilogue_cycles(workload.variant)
-    if workload.task.precision:
-        cycles += product_vectors * scaling_cycles(rounding_of(workload.dot))
-    products = product_vectors * lanes * _float_size(workload)
-    return cycles + fitted.WINOGRAD_PRODUCT_FETCHES * cost.fetch(workload, products, block_scratch)
-
-
-def _float_size(workload: Workload) -> int:
-    """Return the size of a product, in the elements that `cost` counts. It is a float, whatever the operands are."""
-    return workload.task.output.dtype.bytes // workload.element_bytes
+        cycles = estimate.by_point() if self.by_point else estimate.by_block()
+        return cycles + cost.TIE_BREAK if self.images else cycles
