@@ -178,7 +178,8 @@ class Winograd(Template):
     def _forms(self, workload: Workload) -> list[Template]:
         if workload.threads <= cost.FEW_THREADS:
             return [self]
-        return [replace(self, shared=shared, by_point=False) for shared in (False, True)]
+        forms = [replace(self, shared=shared, by_point=False) for shared in (False, True)]
+        return [*forms, replace(forms[0], block=_blocks(workload.usual)[0])]  # which may give each thread one tile
 
     def code_key(self, workload: Workload) -> Hashable:
         variant = workload.origin[0] if workload.origin else workload.variant
