@@ -1,13 +1,18 @@
 """A paired product adds inputs to weights, and must not lose the digits of either."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from codegen.harness import NATIVE, run_built
+from templates import reference
 from templates.test_work_items import variant_of
 
 from strop import ops
 from strop.codegen.space import Space, default_schedule
 from strop.compiler.build import build
+from strop.graph.layout.strides import channels_last
+from strop.graph.task import Operand
 from strop.targets import TARGETS
 from strop.targets.facts import with_caches
 from strop.templates import Workload
@@ -37,6 +42,20 @@ def test_each_result_is_accurate_whatever_the_scales_of_rows_steps_and_columns()
     errors = np.abs(result[finite] - a[finite].astype("float64") @ b)
     largest_results = 2 * np.sqrt(DEPTH) * by_row[finite] * by_column
     assert (errors <= 2 * schedule.error(Workload(variant, NATIVE)) * largest_results).all()
+
+
+@pytest.mark.parametrize(("image", "window"), [((2, 8, 9, 5), (3, 2)), ((1, 16, 4, 3, 5), (2, 2, 1))])
+def test_it_multiplies_patches_that_do_not_overlap(image, window):
+    rank = len(window)
+    op = ops.Conv(window, (1,) * rank, (0,) * 2 * rank)
+    planar = variant_of(op, image, (COLUMNS, image[1], *window), constants=[1])
+    x, weights = planar.inputs
+    variant = replace(planar, inputs=(Operand.dense(x.type, channels_last(len(image))), weights))
+    assert PairedProduct.applies(variant) and not PairedProduct.applies(planar)
+    noise = np.random.default_rng(0)
+    arrays = [noise.standard_normal(tensor.shape, "float32") for tensor in variant.inputs]
+    built = build(variant, PairedProduct(RegisterTile(2, 2), 4, prefetch=False, next_rows=True), NATIVE)
+    assert reference.error(run_built(variant, built, NATIVE, arrays), reference.apply(op, *arrays)) < 2e-6
 
 
 @pytest.mark.parametrize(("processor", "is_first"), [("AMD EPYC", True), ("Intel Xeon", False)])

@@ -12,7 +12,7 @@ from strop.ir.expr import Expr, constant, minimum
 from strop.ir.loops import Packing, View, ceil_div, round_up
 from strop.ir.sizes import is_open, maybe
 from strop.templates import cost, fitted
-from strop.templates.cpu.flat_product import flat_product, is_flat_product
+from strop.templates.cpu.flat_product import flat_product, is_flat_product, is_patch_product
 from strop.templates.cpu.held import Held
 from strop.templates.cpu.paired.operands import HEAD_STEPS, UnitLength, importance_size, pack, weighed
 from strop.templates.cpu.paired.sums import PairedSums, paired_cycles, paired_tiles
@@ -71,7 +71,8 @@ class PairedProduct(Template):
     @classmethod
     def applies(cls, variant: Variant) -> bool:
         variant = ungated(variant)
-        if not is_flat_product(variant.task) or not is_float32(variant) or variant.has_blocks:
+        is_product = is_flat_product(variant.task) or is_patch_product(variant)
+        if not is_product or not is_float32(variant) or variant.has_blocks:
             return False
         weights = variant.inputs[1]
         if not weights.constant or weights.narrow or variant.task.op.is_exact or is_open(weights.type.size):
@@ -104,8 +105,7 @@ class PairedProduct(Template):
             first, end = map(k.let, blocks.rows(block))
 
             def source(row: Expr) -> RowReader:
-                start, stride = product.input(io.inputs[0], first + row)
-                read = strided(k.pin(start, "row"), stride)
+                read = product.reader(k, io.inputs[0], first + row)
                 if gate:
                     image, *_ = product.output_index(first + row, constant(0))
                     read = weighed(read, strided(k.pin(gate.at(image, 0, 0, 0), "gate"), gate.strides[CHANNEL]))
