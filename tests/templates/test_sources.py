@@ -18,6 +18,7 @@ CONVERSIONS |= {"recurrent.py", "scalars.py", "visible_keys.py", "packed"}
 # These round float32 to the precisions that they name.
 CONVERSIONS |= {"rounding", "rounded_direct.py", "rounded_bands.py", "winograd_rounded.py"}
 CONVERSIONS |= {"rounded_attention.py", "rounded_heads.py"}
+CONVERSIONS |= {"paired"}  # it scales rows with the same code, which knows only float32
 SOURCES = sorted(path for path in ROOT.rglob("*.py") if not {path.name, path.parent.name} & (INTERFACE | CONVERSIONS))
 
 TYPE_NAME = re.compile(r"(^|_)(b?float|u?int)\d+$", re.IGNORECASE)
