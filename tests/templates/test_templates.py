@@ -60,6 +60,14 @@ def test_halves_are_the_default_if_half_a_vector_would_be_empty(filters, is_halv
     assert default_schedule(Workload(variant, TARGETS["avx512"])).halves == is_halved
 
 
+@pytest.mark.parametrize(("size", "is_fetched"), [(7, True), (56, False)])
+def test_a_small_depthwise_layer_fetches_its_weights_ahead(size, is_fetched):
+    x, weights = TensorType((1, 960, size, size)), TensorType((960, 1, 5, 5))
+    task, image = Task(Conv((1, 1), (1, 1), (2,) * 4, 960), (x, weights)), Operand.dense(x, (0, 2, 3, 1))
+    variant = Variant(task, (image, Operand.dense(weights, constant=True)), image)
+    assert default_schedule(Workload(variant, TARGETS["avx512"], cold=True)).next_weights == is_fetched
+
+
 @pytest.mark.parametrize(("size", "is_fetched"), [(14, False), (112, True)])
 def test_a_server_fetches_large_images_ahead(size, is_fetched):
     x, weights = TensorType((1, 32, size, size)), TensorType((32, 32, 1, 1))

@@ -60,6 +60,7 @@ ROUNDED_COPY_PASSES = 4.0  # what rounding a panel at run time costs, in plain c
 # Direct convolution
 CHANNEL_RUN = 2.0  # a tile finds its rows again for a new block of channels
 JOINED_HALVES = 1.5  # adding the two sums of each filter, for one vector of results
+PLANAR_PREFETCH = 7.5  # a tile of a planar input starts its prefetches again, for each row of a window
 PIXEL_ADDRESS = 8.0  # finding one pixel of a tile that may cross rows of an open width
 NEXT_PIXEL_ADDRESS = 1.5  # finding one of a fixed width, from the tile's first. It counts only beside narrow products
 STRETCH_ADDRESS = 0.3  # finding that pixel's next stretch of bytes

@@ -84,9 +84,11 @@ class DirectEstimate:
         """Nothing prefetches a thread's first panel, and the panel after its last is another thread's."""
         workload = self.workload
         blocks = self.blocks
-        waiting = cost.with_first_fetch(workload, cycles, self.weights, blocks.count, self.prefetch)
         if workload.threads <= cost.FEW_THREADS:
-            return waiting
+            # A single pixel reads the weights in one stream, which such a processor prefetches best by itself.
+            is_streamed = blocks.extent == 1 and workload.target.needs_one_stream
+            return cost.with_first_fetch(workload, cycles, self.weights, blocks.count, self.prefetch or is_streamed)
+        waiting = cost.with_first_fetch(workload, cycles, self.weights, blocks.count, self.prefetch)
         if self.prefetch:
             panel_bytes = self.weights / self.panels * workload.element_bytes
             return waiting + workload.threads * panel_bytes * fitted.THREAD_WEIGHT_BYTE
@@ -174,6 +176,9 @@ class DirectEstimate:
             cycles += self.panels * conv.pixels * prod(conv.window) * (fitted.TAP_CHECK + channel_blocks)
         if self.prefetch:
             cycles *= 1 + fitted.PREFETCH_OVERHEAD
+            is_planar = not channel_block and workload.variant.inputs[0].strides[CHANNEL] != 1
+            if is_planar and not conv.is_pointwise:
+                cycles += self.panels * blocks.tiles * self.depth / conv.window[-1] * fitted.PLANAR_PREFETCH
         return cycles
 
     def _product_cycles(self) -> float:

@@ -52,6 +52,7 @@ from strop.templates.template import Template, Workload, knob
 _SMALL_GROUPS = (1, 2, 4, 8)  # channels; no vector is shorter than half the largest
 _SHUFFLE_REGISTERS = 3  # that each output of a group needs besides, as found in the assembly
 _LONGEST_RUN = 16
+_FEW_PIXELS = 1024  # in a larger image, each weight is used so often that the wait for it does not count
 
 
 def _has_open_width(workload: Workload) -> bool:
@@ -102,6 +103,11 @@ def _downward(workload: Workload) -> list[bool]:
     return [False, True] if has_rows and has_contiguous_channels and has_short_steps else [False]
 
 
+def _next_weights(workload: Workload) -> list[bool]:
+    _, _, *pixel_shape = workload.task.output.shape
+    return [False, True] if len(pixel_shape) > 1 and prod(pixel_shape) <= _FEW_PIXELS else [False]
+
+
 @dataclass(frozen=True)
 class Sliding(Template, ABC):
     """A sliding window, as in depthwise convolution and pooling. A run of outputs along a row is held in
@@ -127,6 +133,10 @@ class Sliding(Template, ABC):
     channels: int = knob(_channel_blocks, "channels in one work item")
     downward: bool = knob(_downward, "take each run down the whole band, and prefetch its next row", default=False)
 
+    @property
+    def _prefetches_weights(self) -> bool:
+        return False
+
     def _slide(self, k: KernelBuilder, io: Operands, reducer: Reducer, weights: Pointer | None) -> None:
         """Reduce each window, multiplying by packed weights if there are any."""
         kernel = SlidingKernel(k, io, reducer, weights)
@@ -140,6 +150,8 @@ class Sliding(Template, ABC):
                     for vector in k.loop(vectors.stop, vectors.start, "vector"):
                         if self.downward and row:
                             kernel.prefetch_below(image, vectors.base + vector, row, run.columns)
+                        if self._prefetches_weights and row:
+                            kernel.prefetch_weights(vectors.base + vector + item_vectors, row[-1], self.band)
                         kernel.compute(image, vectors.base + vector, row, run)
 
     def _rows_and_runs(self, kernel: SlidingKernel, band: Expr) -> Iterator[tuple[Sequence[Expr], OutputRun]]:
@@ -176,12 +188,28 @@ class Sliding(Template, ABC):
         hidden = fitted.STREAM_HIDDEN
         if self.downward:
             compute *= 1 + fitted.SLIDING_PREFETCH_OVERHEAD
+        if self._prefetches_far_rows(workload):
             hidden += fitted.SLIDING_PREFETCH_HIDDEN
+        if self._prefetches_weights:
+            compute *= 1 + fitted.PREFETCH_OVERHEAD
         cycles = cost.overlapped(compute, self._memory_cycles(workload, channels_a_pass), hidden)
+        cycles += self._weight_cycles(workload)
         items = images * ceil_div(rows, self.band) * ceil_div(channels, self.channels)
         item_vectors = min(ceil_div(self.channels, vector_lanes(workload.variant, workload.target)), vectors)
         fill = images * rows * vectors / (items * min(self.band, rows) * item_vectors)
         return cost.on_threads(workload, cycles, items, fill / (1 + fitted.SLIDING_UNEVEN_OVERHEAD))
+
+    def _prefetches_far_rows(self, workload: Workload) -> bool:
+        """Whether prefetching gains. A small input is still in the cache of the core that wrote it."""
+        is_small = workload.task.inputs[0].nbytes <= workload.target.l2_bytes * (1 - fitted.CACHE_MARGIN)
+        return self.downward and (workload.threads > cost.FEW_THREADS or not is_small)
+
+    def _weight_cycles(self, workload: Workload) -> float:
+        """Return the wait for the weights, when they are first read. Nothing prefetches those of the first block."""
+        weights = sum(x.size for x in workload.task.inputs[1:])
+        later_blocks = 1 - 1 / ceil_div(workload.task.output.shape[CHANNEL], self.channels)
+        hidden = fitted.PREFETCHED_WEIGHTS_HIDDEN * later_blocks if self._prefetches_weights else 0
+        return cost.first_fetch(workload, weights) * (1 - hidden)
 
     def _runs_in_row(self, workload: Workload, columns: int) -> list[tuple[int, float]]:
         """Return each length of run, and how many have it. An open width stands for the widths near it too."""
@@ -236,7 +264,8 @@ class Sliding(Template, ABC):
             streaming = max(streaming, workload.element_bytes * (moved + rereads / thread_rows) * fitted.L3_BYTE)
         if channels_a_pass < channels:  # short pieces defeat the prefetcher
             piece = x.block * width * self.band if x.block else self.channels
-            streaming *= 1 + (fitted.SLIDING_PREFETCHED_JUMP if self.downward else fitted.SLIDING_JUMP) / piece
+            jump = fitted.SLIDING_PREFETCHED_JUMP if self._prefetches_far_rows(workload) else fitted.SLIDING_JUMP
+            streaming *= 1 + jump / piece
         return rereading + streaming
 
 
@@ -245,6 +274,11 @@ class DepthwiseConv(Sliding):
     template: ClassVar[str] = "depthwise"
 
     cell: CellShape = knob(["row"], "on bytes, which neighbours share a lane of the dot instruction", default="row")
+    next_weights: bool = knob(_next_weights, "fetch the weights of the next block of channels ahead", default=False)
+
+    @property
+    def _prefetches_weights(self) -> bool:
+        return self.next_weights
 
     @classmethod
     def applies(cls, variant: Variant) -> bool:
@@ -257,7 +291,9 @@ class DepthwiseConv(Sliding):
 
     @classmethod
     def choices(cls, workload: Workload) -> dict[str, Sequence[Hashable]]:
-        return cell_choices(workload) if has_zero_point(workload.variant) else super().choices(workload)
+        if has_zero_point(workload.variant):
+            return {**cell_choices(workload), "next_weights": [False]}
+        return super().choices(workload)
 
     def emit(self, k: KernelBuilder, io: Operands) -> None:
         if has_zero_point(io.variant):

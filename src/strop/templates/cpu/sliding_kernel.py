@@ -207,6 +207,15 @@ class SlidingKernel:
             for column in range(0, columns.size * column_step, sharing):
                 self.k.prefetch(start + column * self.x.strides[-1])
 
+    def prefetch_weights(self, vector: Expr, row: Expr, band: int) -> None:
+        """Fetch the weights of one vector of channels. Each row of a band takes its share."""
+        assert self.weights is not None
+        size = prod(self.window) * self.group_size * self.lanes
+        share = ceil_div(size, band)
+        start = self.k.pin(self.weights + vector * size + row % band * share)
+        for distance in range(0, share, line_elements(start.dtype)):
+            self.k.prefetch(start + distance)
+
     def compute(self, image: Expr, vector: Expr, row: Sequence[Expr], run: OutputRun) -> None:
         """Compute, finish and store one run of outputs, for one vector of channels."""
         k = self.k

@@ -29,6 +29,7 @@ from strop.templates.template import Schedule, Template, Workload
 
 ROW = 2  # the axis
 _LONG_ROW = 128  # pixels
+_PREFETCHING_KNOBS = ("prefetch", "downward", "next_weights")
 _FLOAT_TEMPLATES = (DirectConv, DepthwiseConv, Pooling)
 _INTEGER_TEMPLATES = (*_FLOAT_TEMPLATES, FewFilters, MatrixUnit, Quantize)
 
@@ -143,4 +144,8 @@ def row_schedule(layer: Variant, target: Target) -> Schedule:
     templates: list[type[Template]] = [t for t in offered if t.applies(layer) and t.runs_on(layer, target)]
     if not templates or has_poor_vectors(workload):
         templates.append(Auto)
-    return ranked(workload, {template: template.choices(workload) for template in templates})[0]
+    choices = {template: template.choices(workload) for template in templates}
+    if not is_quantized(layer):  # after the first row, the cache holds the weights and the strip
+        for knobs in choices.values():
+            knobs.update({name: [False] for name in _PREFETCHING_KNOBS if name in knobs})
+    return ranked(workload, choices)[0]
