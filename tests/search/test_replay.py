@@ -8,6 +8,7 @@ import msgspec
 import numpy as np
 import pytest
 
+import strop
 from strop.tuning.gain import FITTED, GainForecast, SearchState
 from strop.tuning.loop import priority
 from strop.tuning.strategies.cost_model import CostModel
@@ -70,13 +71,24 @@ def test_the_scheduler_beats_an_even_split(scripts, recording):
     assert all(scheduled <= even + 0.001 for scheduled, even in (by_budget[10], by_budget[20]))
 
 
-def test_the_forecast_holds_on_runs_that_it_was_not_fitted_to(scripts):
-    backtest = scripts("backtest")
-    runs = msgspec.json.Decoder(backtest.Run).decode_lines((BENCHMARKS / "data" / "test_runs.jsonl").read_bytes())
-    results = [(interval, outcome) for _, interval, outcome in backtest.forecasts(runs, FITTED)]
-    assert len(results) >= 40
-    assert sum(interval.low <= outcome <= interval.high for interval, outcome in results) >= 0.7 * len(results)
+def test_the_forecast_holds_on_the_recorded_runs(scripts):
+    cases = scripts("backtest").read_cases(BENCHMARKS / "data" / "tuning_runs.jsonl")
+    results = [(case.forecast(FITTED), case.outcome) for case in cases]
+    assert len(results) >= 90
+    assert sum(interval.low <= outcome <= interval.high for interval, outcome in results) >= 0.8 * len(results)
     assert sum(abs(i.expected - outcome) for i, outcome in results) < sum(abs(1 - outcome) for _, outcome in results)
+
+
+@pytest.mark.system
+def test_a_run_is_recorded_before_and_after_tuning(scripts, tmp_path, monkeypatch):
+    backtest = scripts("backtest")
+    monkeypatch.setattr(backtest, "TIMING_SECONDS", 0)
+    databases = {0: tmp_path / "empty.db", 1: tmp_path / "tuned.db"}
+    databases[0].touch()
+    strop.tune("zoo:tiny", trials=3, threads=1, db=databases[1])
+    before, after = backtest.timed_cuts("zoo:tiny", 1, databases)
+    assert [sum(state.trials for state in cut.states) for cut in (before, after)] == [0, 3]
+    assert 0 < sum(state.seconds for state in after.states) <= 1.001 * after.latency_s
 
 
 def test_a_heavy_cheap_fresh_or_badly_estimated_variant_goes_first():
@@ -90,6 +102,7 @@ def test_the_forecast_respects_the_floor():
     base = {"seconds": 2e-3, "floor": 1e-3, "estimate": 2e-3, "trials": 5, "untried": 1000, "trial_cost": 0.05}
     usual, _, surprising = GainForecast([SearchState(**base | {"estimate": x}) for x in (2e-3, 2e-3, 1e-3)], 1).states
     assert surprising.after(4).seconds < usual.after(4).seconds < usual.seconds
+    assert usual.after(4).seconds < SearchState(**base, multiplies_integers=True).after(4).seconds < usual.seconds
     assert SearchState(**base | {"untried": 0}).after(4).seconds == usual.seconds
 
     forecast = GainForecast([SearchState(**base)], latency=3e-3)

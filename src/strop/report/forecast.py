@@ -1,7 +1,7 @@
 """What more tuning would buy."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -16,7 +16,7 @@ from strop.compiler.plan import Plan, choose_plan
 from strop.compiler.prepare import Options, Prepared
 from strop.compiler.survey import Failure, SourceInfo, Survey, TaskSource, survey
 from strop.errors import InputError
-from strop.graph.catalog import Entry
+from strop.graph.catalog import Catalog, Entry
 from strop.graph.describe import describe_task
 from strop.graph.task import Variant
 from strop.measure.labs.devices import require_runnable
@@ -35,7 +35,7 @@ _PROFILE_SECONDS = 2  # for a single model; each of several gets a tenth
 _FAR_ABOVE = 1.5  # times the floor
 _TINY_KERNEL_SECONDS = 2e-5
 _STALLED_SHOWN = 5
-_SEARCH_SHARE = 0.85  # of a budget; reading and checking the models take the rest
+SEARCH_SHARE = 0.85  # of a budget; reading and checking the models take the rest
 
 
 class Budget(Struct, frozen=True):
@@ -158,25 +158,23 @@ def forecast_from_times(
 
     `budgets` are in seconds, and `trials` are more budgets, in trials.
     """
-    states, floors = {}, {}
+    states = search_states(found.catalog, times, peaks, options, store)
+    floors = {}
     for entry in found.catalog:
         workload = options.workload(entry.variant, entry.traits)
         least = floor(Space(workload, options.exact), peaks)
         floors[entry.variant] = least._replace(seconds=min(least.seconds * entry.calls, times[entry.variant]))
-        if is_tunable(entry.variant):
-            state = VariantSearch(workload, entry.calls, options, store).state(peaks)
-            states[entry.variant] = state.timed_in_model(times[entry.variant])
 
     current = float(times.total())
     lowest = sum(limit.seconds for limit in floors.values())
     gains = GainForecast(list(states.values()), current, models=len(found.sources))
-    recommended = gains.worthwhile_seconds() / _SEARCH_SHARE
+    recommended = gains.worthwhile_seconds() / SEARCH_SHARE
     recommended_trials = 0
     stalled = []
     if recommended:
         recommended = _round_budget(recommended)
-        gain = 1 - gains.after(recommended * _SEARCH_SHARE).expected / current
-        recommended_trials = gains.trials_in(recommended * _SEARCH_SHARE)
+        gain = 1 - gains.after(recommended * SEARCH_SHARE).expected / current
+        recommended_trials = gains.trials_in(recommended * SEARCH_SHARE)
         advice = (
             f"Tune for about {recommended} s more, or {recommended_trials:,} trials, to gain about {gain:.1%}: "
             f"strop tune ... --time {recommended}"
@@ -192,7 +190,7 @@ def forecast_from_times(
             stalled.append(Stalled(name, variant.task.id, times[variant], floors[variant].seconds, suggestion))
     else:
         advice = "More tuning would not pay: the search has settled, near the floor."
-    in_seconds = sorted([*budgets, *(gains.seconds_for(count) / _SEARCH_SHARE for count in trials)])
+    in_seconds = sorted([*budgets, *(gains.seconds_for(count) / SEARCH_SHARE for count in trials)])
     return Forecast(
         device=options.device_for(*(entry.variant.task for entry in found.catalog)),
         trials=sum(state.trials for state in states.values()),
@@ -208,6 +206,18 @@ def forecast_from_times(
     )
 
 
+def search_states(
+    catalog: Catalog, times: Mapping[Variant, float], peaks: Peaks, options: Options, store: RecordStore
+) -> dict[Variant, SearchState]:
+    """Return where the search of each tunable variant stands, with the seconds that it takes inside its models."""
+    states = {}
+    for entry in catalog:
+        if is_tunable(entry.variant):
+            search = VariantSearch(options.workload(entry.variant, entry.traits), entry.calls, options, store)
+            states[entry.variant] = search.state(peaks).timed_in_model(times[entry.variant])
+    return states
+
+
 def _round_budget(seconds: float) -> int:
     """Return a budget that people would type: 10, 20, 30 or 45 seconds, or else whole minutes."""
     for budget in (10, 20, 30, 45):
@@ -217,7 +227,7 @@ def _round_budget(seconds: float) -> int:
 
 
 def _budget(seconds: float, gains: GainForecast, floor_s: float) -> Budget:
-    searching = seconds * _SEARCH_SHARE
+    searching = seconds * SEARCH_SHARE
     expected, low, high = (max(latency, floor_s) for latency in gains.after(searching))
     return Budget(seconds, expected, low, high, gains.trials_in(searching))
 

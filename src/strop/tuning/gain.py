@@ -3,6 +3,10 @@
 A variant's search is expected to have a share of its time still to gain. That share grows with the distance from
 its floor. It grows more where the variant is further above its analytic estimate than the other variants are: the
 estimate has then missed something that another schedule may avoid. The share shrinks as a power of the trials made.
+Kernels of quantised models gain much less than others.
+
+What a run really gains is skewed: often nothing, and now and then several times what was expected. So the interval
+reaches from today's latency to well past the expected one.
 `benchmarks/backtest.py` fits the constants to real runs.
 """
 
@@ -15,19 +19,31 @@ from itertools import takewhile
 from typing import NamedTuple
 
 
+class Interval(NamedTuple):
+    expected: float
+    low: float
+    high: float
+
+
 @dataclass(frozen=True)
 class GainModel:
     scale: float = 0.015  # still to gain after one trial, at e times the floor
     headroom_power: float = 1.3
-    excess_share: float = 0.7  # of a variant's excess that is still to gain then
-    patience: float = 3.5  # trials
+    excess_share: float = 1.0  # of a variant's excess that is still to gain then
+    patience: float = 7.0  # trials
     decay: float = 0.85
-    spread: float = 0.6  # of the 80% interval, as a share of the expected gain...
-    noise: float = 0.0044  # ...plus this share of the latency
+    integer_share: float = 0.1  # of all that, for a kernel that multiplies integers
+    most_factor: float = 2.1  # the fast end of the 80% interval gains this many times what is expected...
+    most_offset: float = 0.03  # ...plus this share of the latency
 
     def unfound(self, trials: int) -> float:
         """Return the share of a search's whole gain that is still to be found after that many trials."""
         return float((1 + max(trials - 1, 0) / self.patience) ** -self.decay)
+
+    def interval(self, latency: float, gain: float) -> Interval:
+        """Return the latency after tuning that is expected to save `gain`."""
+        most = self.most_factor * gain + self.most_offset * latency if gain > 0 else 0
+        return Interval(latency - gain, latency - most, latency)
 
 
 FITTED = GainModel()
@@ -47,6 +63,7 @@ class SearchState:
     untried: int
     trial_cost: float
     excess: float = 0  # the logarithm of how much further above its estimate it is than the median variant
+    multiplies_integers: bool = False
 
     def timed_in_model(self, seconds: float) -> "SearchState":
         return replace(self, seconds=seconds, floor=min(self.floor, seconds))
@@ -56,15 +73,11 @@ class SearchState:
         trials = min(trials, self.untried)
         headroom = max(math.log(self.seconds / self.floor), _LEAST_HEADROOM)
         whole_gain = model.scale * headroom**model.headroom_power + model.excess_share * max(self.excess, 0)
+        if self.multiplies_integers:
+            whole_gain *= model.integer_share
         found = model.unfound(self.trials) - model.unfound(self.trials + trials)
         seconds = self.seconds * math.exp(-min(whole_gain * found, headroom))
         return replace(self, seconds=seconds, trials=self.trials + trials, untried=self.untried - trials)
-
-
-class Interval(NamedTuple):
-    expected: float
-    low: float
-    high: float
 
 
 class _Increment(NamedTuple):
@@ -95,9 +108,7 @@ class GainForecast:
     def after(self, seconds: float) -> Interval:
         """Return the latency after that much searching, with an 80% interval."""
         gain = sum(increment.saved * part for increment, part in self._within(seconds))
-        margin = self._model.spread * gain + self._model.noise * self._latency if gain > 0 else 0
-        expected = self._latency - gain
-        return Interval(expected, expected - margin, min(expected + margin, self._latency))
+        return self._model.interval(self._latency, gain)
 
     def trials_in(self, seconds: float) -> int:
         """Return how many trials that much searching makes. They stop growing once every schedule has been tried."""

@@ -183,6 +183,7 @@ class VariantSearch:
             trials=self.trials,
             untried=0 if self.is_exhausted else max(untried, 0),
             trial_cost=self.trial_cost,
+            multiplies_integers=self.workload.task.multiplies_integers,
         )
 
     # Choosing a round
