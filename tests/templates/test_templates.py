@@ -80,6 +80,16 @@ def test_a_server_fetches_large_images_ahead(size, is_fetched):
     assert not is_fetched or default_schedule(Workload(variant, TARGETS["avx512"])).prefetch
 
 
+def test_a_first_layer_fetches_its_planes_ahead():
+    x, weights = TensorType((2, 3, 12, 20)), TensorType((24, 3, 4, 4))
+    task = Task(Conv((4, 4), (1, 1), (0,) * 4), (x, weights))
+    variant = Variant(task, (Operand.dense(x), Operand.dense(weights, constant=True)), Operand.dense(task.output))
+    schedule = Space(Workload(variant, NATIVE)).of_template("direct").promising[0]
+    with_and_without = (Rendered(s.lower(variant, NATIVE), NATIVE) for s in (schedule, replace(schedule, planes=False)))
+    assert len({rendered.digest for rendered in with_and_without}) == 2
+    check(Random(0), variant, schedule, NATIVE)
+
+
 def check(draw, variant, schedule, target):
     inputs = cases.arrays(draw, variant)
     print(variant, schedule, target, sep="\n")

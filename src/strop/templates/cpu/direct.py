@@ -18,7 +18,7 @@ from strop.targets import Target
 from strop.templates import cost
 from strop.templates.correlation import Correlation, correlation, is_convolution, is_depthwise, is_integer_convolution
 from strop.templates.cpu.direct_estimate import DirectEstimate
-from strop.templates.cpu.direct_images import far_images, result_rows, share_of_pixels
+from strop.templates.cpu.direct_images import far_images, has_few_planes, planes_below, result_rows, share_of_pixels
 from strop.templates.cpu.direct_weights import gate_weights, gating_cycles, packed_weights
 from strop.templates.cpu.patches import ConvInput, Patches, Pixel, conv_input
 from strop.templates.cpu.pixel_tiles import (
@@ -109,6 +109,11 @@ def _halves(workload: Workload) -> list[bool]:
     return [False, True] if may_gain and _can_halve(workload.variant) else [False]
 
 
+def _planes(workload: Workload) -> list[bool]:
+    """A trial could not see the gain, since it finds its input in the cache. So there is no choice."""
+    return [has_few_planes(workload.variant)]
+
+
 @dataclass(frozen=True)
 class DirectConv(Template):
     """Direct convolution. A tile of output pixels by output channels is summed in registers, from inputs
@@ -132,6 +137,7 @@ class DirectConv(Template):
     by_tile: bool = knob(cost.on_many_threads, "make each tile a work item, for equal shares", default=False)
     results: bool = knob(cost.on_many_threads, "fetch a tile's outputs and residuals during its sums", default=False)
     halves: bool = knob(_halves, "sum two channels at once, for half as many filters in a vector", default=False)
+    planes: bool = knob(_planes, "fetch the next rows of a planar input with few channels ahead", default=False)
 
     @classmethod
     def applies(cls, variant: Variant) -> bool:
@@ -162,6 +168,8 @@ class DirectConv(Template):
         weights = k.scratch("gated", panels.size, "private", packed.dtype) if gate else packed
         kind_of_sums = HalvedSums if self._is_halved(io.variant) else Sums
         prefetches_images = self._prefetches_images(conv, far_images(io.variant, io.target))
+        is_copied = conv.is_padded and self.border == "copy"
+        prefetches_planes = self.planes and has_few_planes(io.variant) and not is_copied
 
         panel_shape = (conv.groups, *conv.phase_shape, panels.count)
         for block, (group, *phase, panel_number), only in tiles.work_items(k, panel_shape, self.by_tile):
@@ -184,6 +192,8 @@ class DirectConv(Template):
                         in_block = tiles.slot_in_block(slot, panel_number, panels.count)
                         after = tiles.pixel_after(block)
                         next_block = share_of_pixels(io, source.view, after, tiles.blocks.most_rows, in_block)
+                    if prefetches_planes:
+                        next_block += planes_below(io, pixels, panel_number, panels.count)
 
                     results = None
                     if self.results:

@@ -16,6 +16,7 @@ from strop.templates.operands import CHANNEL, Operands, has_zero_point
 from strop.templates.register_tile import PrefetchRange, PrefetchRows, PrefetchSlot
 
 _LARGE_IMAGES = 1 << 20  # bytes; inputs and an output that are larger do not stay in a core's own cache
+_MOST_PLANES = 4
 _MOST_GAP = 2  # times its channels, from one pixel to the next. A part of a concatenation has such gaps
 
 
@@ -52,6 +53,30 @@ def share_of_pixels(io: Operands, x: View, first: Pixel, count: Dim, slot: Prefe
             start = view.at(image, 0, *(at * stride for at, stride in zip(position, strides)))
             wanted.append(PrefetchRange(start + slot.number * share, share))
     return wanted
+
+
+def has_few_planes(variant: Variant) -> bool:
+    """Whether the input is a picture with a dense plane for each of a few channels, as a model's input usually is."""
+    x = variant.inputs[0]
+    conv = correlation(variant.task)
+    if len(conv.axes) != 2 or conv.matrices > 1 or x.block or has_zero_point(variant):
+        return False
+    return conv.channels <= _MOST_PLANES and x.strides[-1] == 1 and x.strides[-2] == x.shape[-1]
+
+
+def planes_below(io: Operands, pixels: Sequence[Pixel], panel: Expr, panels: int) -> list[PrefetchRange]:
+    """Return what one tile prefetches in each plane. A row of tiles covers the lines that the next row adds.
+
+    A tile reads a little from each of many short lines, which a processor's own prefetcher does not follow.
+    """
+    conv = correlation(io.variant.task)
+    down, across = conv.axes
+    image, row, column = pixels[0]
+    first_new_line = row * down.stride + down.origins[0] + (conv.window[0] - 1) * down.dilation + 1
+    a_pixel = down.stride * across.stride  # elements
+    share = ceil_div(len(pixels) * a_pixel, panels)
+    starts = (io.inputs[0].at(image, channel, first_new_line, 0) for channel in range(conv.channels))
+    return [PrefetchRange(start + column * a_pixel + panel * share, share) for start in starts]
 
 
 def result_rows(
