@@ -27,7 +27,7 @@ class Point(NamedTuple):
 
     mixture: Mixture
     first: int
-    count: int
+    tiles: int
 
 
 class TilePhase(NamedTuple):
@@ -58,7 +58,7 @@ class AxisPlan:
 
     @cached_property
     def by_position(self) -> list[Mixture]:
-        return [point.mixture for point in self.points for _ in range(point.count)]
+        return [point.mixture for point in self.points for _ in range(point.tiles)]
 
     @property
     def positions(self) -> int:
@@ -89,7 +89,7 @@ def axis_plan(axis: Axis, size: int) -> AxisPlan:
 
         first_positions = {}
         for name in _in_order_of_use(whole.names):
-            first_positions[name] = sum(point.count for point in points)
+            first_positions[name] = sum(point.tiles for point in points)
             coefficients = dict(zip(taps, _powers(name, len(taps))))
             mixture = tuple(coefficients.get(tap, 0.0) for tap in range(window))
             count = len(tiles) if name in last.names else len(tiles) - 1

@@ -162,8 +162,8 @@ class SmallWinogradKernel:
             products = _Line(k, self.products, (0, row, None, columns.start), self.lanes)
             halfway = _Line(k, self.halfway, (0, row, None, 0), self.lanes)
             for results in _transform_back(k, self.across, products.load):
-                for column, result in results:
-                    halfway.store(column, result)
+                for at, result in results:
+                    halfway.store(at, result)
         channel = first_filter + columns.start
         for column in k.loop(self.conv.axes[-1].outputs, name="column"):
             halfway = _Line(k, self.halfway, (0, None, column, 0), self.lanes)

@@ -36,15 +36,15 @@ class Sweeps(NamedTuple):
 def sweeps(down: AxisPlan, across: AxisPlan, rows: int) -> list[Sweeps]:
     """Return all sweeps, in the order in which they run. A register tile has up to `rows` positions."""
     result = []
-    for height in sorted({point.count for point in down.points}, reverse=True):
-        points = [point for point in down.points if point.count == height]
+    for height in sorted({point.tiles for point in down.points}, reverse=True):
+        points = [point for point in down.points if point.tiles == height]
         result.append(Sweeps(points, height, _segments(tuple(across.by_position), max(rows // height, 1))))
     return result
 
 
 def slices(down: AxisPlan) -> list[Mixture]:
     """Return the transformed weights along the height, in the order in which sweeps first read them."""
-    in_order = sorted(down.points, key=lambda point: -point.count)
+    in_order = sorted(down.points, key=lambda point: -point.tiles)
     return list(dict.fromkeys(point.mixture for point in in_order))
 
 
