@@ -131,7 +131,7 @@ class ByLength(Rounding):
 
     left: ClassVar[DType] = INT16
     right: ClassVar[DType] = INT16
-    reducers = ("sum",)
+    reducers: ClassVar[tuple[Reducer, ...]] = ("sum",)
 
     def no_measures(self, lanes: int) -> list[Expr]:
         return [with_lanes(constant(0, FLOAT32), lanes)]
