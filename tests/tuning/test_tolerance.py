@@ -13,6 +13,7 @@ from strop.codegen.cpu.back_end import CpuBackEnd
 from strop.compiler.accuracy import relative_error
 from strop.compiler.prepare import Options, prepare
 from strop.records.exchange import open_records
+from strop.tuning.precisions.search import PrecisionSearch
 
 pytestmark = pytest.mark.system
 
@@ -83,6 +84,23 @@ def test_the_fastest_mixture_spares_the_fragile_layer_and_the_branch_that_was_no
 
     (again,) = strop.tune(model, tolerance=0.05, trials=0, db=db, **QUICK).models
     assert "checked on real inputs" in again.why_unchecked and stored_plan(model, db)[0] == plan
+
+
+def test_an_interrupted_search_leaves_its_measurements_to_the_next_run_and_no_plan(model, db, monkeypatch):
+    known = []
+
+    def interrupt(search, deadline):
+        known.append({(group.precision, group.sites): group.variance for group in search._costs.groups})
+        raise KeyboardInterrupt
+
+    # The first run ends when it has measured the precisions, and the second before it measures anything.
+    for step in ("_finalists", "run"):
+        monkeypatch.setattr(PrecisionSearch, step, interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            strop.tune(model, tolerance=2e-3, inputs=requests(2, seed=0), trials=0, db=db, **QUICK)
+    measured, recalled = known
+    assert measured and recalled == pytest.approx(measured, rel=1e-6, abs=0)
+    assert not strop.Database(db).plans()
 
 
 def test_with_no_samples_a_tight_tolerance_is_checked_on_noise(model, db):

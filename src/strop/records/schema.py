@@ -48,6 +48,15 @@ CREATE TABLE open_measurements (
 ) WITHOUT ROWID
 """
 
+# What a search of precisions has measured before it has a plan to store that in. The first such search adds the table.
+# Only `tune` reads it, and other releases ignore it, so it needs no new version.
+INTERIM_FINDINGS = """
+CREATE TABLE IF NOT EXISTS interim_findings (
+    model TEXT NOT NULL, device INTEGER NOT NULL REFERENCES devices, definition TEXT NOT NULL,
+    PRIMARY KEY (model, device)
+)
+"""
+
 
 def open_memory() -> sqlite3.Connection:
     return _with_tables(_connect(":memory:"))

@@ -20,7 +20,7 @@ from strop.graph.open_sizes import SymbolValues
 from strop.graph.task import Json, Task, Variant, canonical_json, digest
 from strop.ir.sizes import LARGEST_SIZE
 from strop.records import schema
-from strop.records.types import Measurement, Status, StoredPlan, Timing, Trial
+from strop.records.types import Measurement, PrecisionFindings, Status, StoredPlan, Timing, Trial
 from strop.system.files import PathLike, is_database_companion
 from strop.targets import Device
 
@@ -359,6 +359,25 @@ class RecordStore:
             # Where a clock gave zeros, earlier releases divided by them and stored the result, which is not JSON.
             texts = (re.sub(r'"seconds":(NaN|Infinity)', '"seconds":0', text) for (text,) in rows)
             return [msgspec.json.decode(text, type=StoredPlan) for text in texts]
+
+    def interim_findings(self, model: str, device: Device) -> PrecisionFindings | None:
+        """Return what an unfinished search of a model's precisions has measured. The store must be writable."""
+        with self.transaction():
+            self._connection.execute(schema.INTERIM_FINDINGS)
+            query = f"SELECT CAST(definition AS TEXT) FROM interim_findings WHERE model = ? AND device = {_DEVICE}"
+            texts = [text for (text,) in self._rows(query, model, *_device_key(device))]
+            return msgspec.json.decode(texts[0], type=PrecisionFindings) if texts else None
+
+    def set_interim_findings(self, model: str, device: Device, findings: PrecisionFindings | None) -> None:
+        """Store what a search has measured so far, or with None remove that."""
+        key = (model, *_device_key(device))
+        with self.transaction():
+            self._connection.execute(schema.INTERIM_FINDINGS)
+            self._add_device(device)
+            self._connection.execute(f"DELETE FROM interim_findings WHERE model = ? AND device = {_DEVICE}", key)
+            if findings:
+                row = (*key, canonical_json(findings))
+                self._connection.execute(f"INSERT INTO interim_findings VALUES (?, {_DEVICE}, ?)", row)
 
     def compact(self) -> None:
         """Remove the tasks and variants that have no trials, and shrink the file."""

@@ -2,13 +2,15 @@
 
 The mixtures that `search` finds are timed in turns with float32, with the plan of an earlier run, and with the
 untuned mixture if that may be faster. The fastest whose kernels pass their trials is stored at once, so that a run
-which is ended early leaves a plan.
+which is ended early leaves a plan. Until then, each measurement is stored by itself, and the next run goes on from it.
 """
 
 import math
 import time
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
+
+import msgspec
 
 from strop.compiler.build import generator_digest
 from strop.compiler.driver import untuned_precisions
@@ -19,7 +21,7 @@ from strop.errors import InputError, StoppedError
 from strop.graph.task import Variant
 from strop.measure.labs.lab import Lab
 from strop.records import RecordStore
-from strop.records.types import PrecisionFindings
+from strop.records.types import FrontPoint, PrecisionFindings
 from strop.tuning.comparing import gains_by_variant
 from strop.tuning.precisions.bench import Bench
 from strop.tuning.precisions.costs import Mixture
@@ -57,7 +59,9 @@ class PrecisionStage:
         self._store = store
         self._lab = lab
         self._verify = verify
-        self._survey = SiteSurvey(bench, options)
+        # Narrow kernels are other code with each set of extensions.
+        self._narrow_device = msgspec.structs.replace(options.device, target=options.target.full_name)
+        self._survey = SiteSurvey(bench, options, on_measured=self._store_interim_findings)
         self._search = PrecisionSearch(bench, self._survey, options, store)
 
     def run(self, deadline: float) -> ChosenPrecisions:
@@ -92,7 +96,7 @@ class PrecisionStage:
                 break
             finalists = [x for x in finalists if x is not winner] + self._without(faulty, winner)
 
-        findings = self._findings(float(wide.sum()))
+        findings = self._final_findings(float(wide.sum()))
         if winner.verdict.fits:  # float32 may not, under a tight tolerance; the final check then takes exact schedules
             self._store_plan(winner, float(seconds.sum()), findings)
         gains = gains_by_variant(before_plan.graph, before, winner.plan.graph, seconds)
@@ -102,11 +106,18 @@ class PrecisionStage:
     def _recall(self) -> None:
         """Errors carry over from the latest run on the same samples, at any tolerance, while the code is the same."""
         key = (generator_digest(), self._bench.samples.digest)
-        for stored in reversed(tolerated_plans(self._model, self._options, self._store)):
-            findings = stored.tolerated.findings if stored.tolerated else None
+        plans = tolerated_plans(self._model, self._options, self._store)
+        of_plans = [stored.tolerated.findings for stored in reversed(plans) if stored.tolerated]
+        interim = self._store.interim_findings(self._model.key, self._narrow_device)
+        for findings in (interim, *of_plans):
             if findings and (findings.generator, findings.samples) == key:
                 self._survey.recall(findings)
                 return
+
+    def _store_interim_findings(self) -> None:
+        only_float32 = FrontPoint({}, self._survey.wide_seconds, tolerance=0)
+        findings = self._findings([only_float32], scale=1)
+        self._store.set_interim_findings(self._model.key, self._narrow_device, findings)
 
     def _untuned(self) -> Mixture:
         """Return the mixture that compiling would choose with no plan. Tuning must not end with a slower one."""
@@ -137,17 +148,16 @@ class PrecisionStage:
             return []
         return self._if_fitting(mixture)
 
-    def _findings(self, float_seconds: float) -> PrecisionFindings:
+    def _final_findings(self, float_seconds: float) -> PrecisionFindings:
         search = self._search
         # The machine's speed may have drifted since the sites were timed.
         scale = float_seconds / (self._survey.wide_seconds or float_seconds)
         limit = self._bench.tolerance.limit
-        return PrecisionFindings(
-            sites=self._survey.costs.to_stored(list(self._model.precision_sites), scale),
-            front=front_of(self._model, search.mixer(), search.tried, limit, float_seconds, scale),
-            generator=generator_digest(),
-            samples=self._bench.samples.digest,
-        )
+        return self._findings(front_of(self._model, search.mixer(), search.tried, limit, float_seconds, scale), scale)
+
+    def _findings(self, front: list[FrontPoint], scale: float) -> PrecisionFindings:
+        sites = self._survey.costs.to_stored(list(self._model.precision_sites), scale)
+        return PrecisionFindings(sites, front, generator_digest(), self._bench.samples.digest)
 
     def _store_plan(self, winner: Candidate, seconds: float, findings: PrecisionFindings) -> None:
         built = self._lab.build(winner.plan.schedules)
@@ -163,3 +173,4 @@ class PrecisionStage:
             findings=findings,
         )
         self._store.add_plan(stored)
+        self._store.set_interim_findings(self._model.key, self._narrow_device, None)

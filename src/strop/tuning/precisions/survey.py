@@ -28,7 +28,9 @@ _FAIR_PART = 0.04
 
 
 class SiteSurvey:
-    def __init__(self, bench: Bench, options: Options) -> None:
+    def __init__(self, bench: Bench, options: Options, on_measured: Callable[[], None]) -> None:
+        """`on_measured` is called whenever `costs` has learnt something."""
+        self._on_measured = on_measured
         self._bench = bench
         self._options = options
         self._model = bench.model
@@ -139,6 +141,7 @@ class SiteSurvey:
         self.costs.savings[name] = site_savings(self._model, wide_seconds / drift, narrow, narrow_seconds / drift)
         if not self.costs.knows_errors(name):
             self.costs.groups.append(Group(name, sites, self._bench.variance(plans[1], self._probes[name], plans)))
+        self._on_measured()
 
     def _is_hidden(self, name: PrecisionName, plan: Plan) -> bool:
         """Whether noise saturates the outputs, as with a detector that finds nothing, so that it proves nothing.
@@ -164,6 +167,7 @@ class SiteSurvey:
             if group is None or worth <= least_worth:
                 return
             self.costs.split(group, self._variance)
+            self._on_measured()
 
     def _variance(self, name: PrecisionName, sites: Sequence[str]) -> float:
         bench = self._bench
