@@ -20,12 +20,13 @@ _GENERIC_READ = 0x80000000
 _SHARE_EVERYTHING = 7  # reading, writing and deleting
 _OPEN_EXISTING = 3
 _OPEN_LINK_ITSELF = 0x00200000
+_NAME_SURROGATE = 0x20000000  # in a reparse tag: the file stands for another name, as links and junctions do
 # The rights to write, append, delete a child, delete, change the rules and take ownership; then two generic ones.
 _RIGHTS_TO_CHANGE = 0x2 | 0x4 | 0x40 | 0x10000 | 0x40000 | 0x80000 | 0x10000000 | 0x40000000
 # The system and its administrators, who can change anything, and two names for a file's owner.
 _TRUSTED_ACCOUNTS = {"S-1-5-18", "S-1-5-32-544", "S-1-3-0", "S-1-3-4"}
 _ERRORS_OF_USE = (5, 32)  # "access is denied" and "used by another process"
-_PAUSES = (0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1)  # seconds
+_PAUSES = (0, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1)  # seconds before each attempt
 
 _create_file = function("CreateFileW", LPCWSTR, DWORD, DWORD, LPVOID, DWORD, DWORD, HANDLE, result=HANDLE)
 
@@ -52,7 +53,7 @@ def is_private(file: Path | int) -> bool:
     import win32security as security
 
     status = os.fstat(file) if isinstance(file, int) else os.lstat(file)
-    if status.st_reparse_tag & 0x20000000:  # it stands for another name, as links and junctions do
+    if status.st_reparse_tag & _NAME_SURROGATE:
         return False
     wanted = security.OWNER_SECURITY_INFORMATION | security.DACL_SECURITY_INFORMATION
     try:
@@ -96,11 +97,11 @@ def replace(draft: Path, final: Path) -> None:
         draft.chmod(stat.S_IWRITE)  # it may have been given that mode too, and could then not be removed
         raise PermissionError(errno.EACCES, "it is read-only", os.fspath(final))
     for pause in _PAUSES:
+        time.sleep(pause)
         try:
             os.replace(draft, final)
             return
         except PermissionError as error:
             if error.winerror not in _ERRORS_OF_USE:
                 raise
-        time.sleep(pause)
     raise OSError(errno.EBUSY, "it is open in a program", os.fspath(final))
