@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import TypeVar
 
 from strop.codegen.program import Manifest
 from strop.export.interface import Status
@@ -21,12 +22,21 @@ def entry_symbol(function: str) -> str:
     return f"export.{function}"
 
 
-class Handle(Structure):
+class Exclusive(Structure):
+    """An object of the caller's that only one thread may use at a time."""
+
+    busy_status: int  # what the other threads get meanwhile
+    is_busy = Field(INDEX)
+
+
+Held = TypeVar("Held", bound=Exclusive)
+
+
+class Handle(Exclusive):
+    busy_status = Status.ERROR_BUSY
     pool = Field(POINTER)
-    is_running = Field(INDEX)
-    buffers = Field(
-        POINTER, 0
-    )  # the host function's, as many as it takes. Its dims follow them, and then the records of lent memory
+    # The host function's buffers, as many as it takes. Its dims follow them, and then the records of lent memory.
+    buffers = Field(POINTER, 0)
 
 
 class TensorDescription(Structure):
@@ -66,13 +76,12 @@ def _descriptions(tensors: Sequence[tuple[str, TensorType]], shapes: Sequence[Se
 
 
 @contextmanager
-def holding(f: FunctionBuilder, address: Expr) -> Iterator[Handle]:
-    """Have a handle for this thread alone, or return the reason why not. The block must not return."""
-    f.return_if(is_null(address), c_int(Status.ERROR_NULL))
-    handle = Handle(address)
-    f.return_if(f.atomic_exchange(handle.is_running, 1, "acquire") > 0, c_int(Status.ERROR_BUSY))
-    yield handle
-    f.atomic_store(handle.is_running, 0, "release")
+def holding(f: FunctionBuilder, held: Held) -> Iterator[Held]:
+    """Have a handle or a state for this thread alone, or return the reason why not. The block must not return."""
+    f.return_if(is_null(held.address), c_int(Status.ERROR_NULL))
+    f.return_if(f.atomic_exchange(held.is_busy, 1, "acquire") > 0, c_int(held.busy_status))
+    yield held
+    f.atomic_store(held.is_busy, 0, "release")
 
 
 def c_status(status: Expr) -> Expr:

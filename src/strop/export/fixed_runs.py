@@ -39,11 +39,11 @@ class FixedRuns:
         self.measure = Routine("measure_outputs", buffers, INT32, self._measure_outputs)
         self.run = Routine("run_held", buffers, INT32, self._run_held)
 
-    def holding(self, f: SystemBuilder, address: Expr) -> AbstractContextManager[Handle]:
-        return self._open.holding(f, address) if self._open else holding(f, address)
+    def holding_to_run(self, f: SystemBuilder, address: Expr) -> AbstractContextManager[Handle]:
+        return self._open.holding_to_run(f, address) if self._open else holding(f, Handle(address))
 
     def _run(self, f: SystemBuilder, address: Expr, inputs: Expr, outputs: Expr) -> None:
-        with self.holding(f, address) as handle:
+        with self.holding_to_run(f, address) as handle:
             described = input_descriptions(self._manifest)
             status = f.register(f.call(_bind_buffers, handle.buffers, inputs, described, self._input_count))
             with f.when(equal(status, Status.OK)):

@@ -46,9 +46,9 @@ class OpenRuns:
         return equal(self.call_main(f, handle, NULL), Status.OK)
 
     @contextmanager
-    def holding(self, f: SystemBuilder, address: Expr) -> Iterator[Handle]:
-        """As `calls.holding`. A request to stop that came before the block is forgotten."""
-        with holding(f, address) as handle:
+    def holding_to_run(self, f: SystemBuilder, address: Expr) -> Iterator[Handle]:
+        """Hold a handle. A request to stop that came before the block is forgotten."""
+        with holding(f, Handle(address)) as handle:
             f.call_external(strop_pool_interrupt.name, None, handle.pool.load(), 0)
             yield handle
 
@@ -94,7 +94,7 @@ class OpenRuns:
     # What the library exports
 
     def _set_memory_limit(self, f: SystemBuilder, address: Expr, nbytes: Expr) -> None:
-        with holding(f, address) as handle:
+        with holding(f, Handle(address)) as handle:
             f.store(self.dims_of(handle) + dims.ALLOWED_BYTES, below_ceiling(nbytes))
         f.return_(c_int(Status.OK))
 
@@ -103,7 +103,7 @@ class OpenRuns:
         f.call_external(strop_pool_interrupt.name, None, Handle(address).pool.load(), 1)
 
     def _seed(self, f: SystemBuilder, address: Expr, seed: Expr) -> None:
-        with holding(f, address) as handle:
+        with holding(f, Handle(address)) as handle:
             words = self.dims_of(handle)
             f.store(words + self.layout.seed, seed)
             f.store(words + self.layout.run, constant(0))

@@ -46,23 +46,23 @@ class SizedRuns:
             Routine(entry_symbol("reserve"), (POINTER, POINTER), INT32, self._reserve),
         ]
 
-    def holding(self, f: SystemBuilder, address: Expr) -> AbstractContextManager[Handle]:
-        return self._runs.holding(f, address)
+    def holding_to_run(self, f: SystemBuilder, address: Expr) -> AbstractContextManager[Handle]:
+        return self._runs.holding_to_run(f, address)
 
     # What the library exports
 
     def _run_sized(self, f: SystemBuilder, address: Expr, inputs: Expr, outputs: Expr) -> None:
-        with self._runs.holding(f, address):
+        with self._runs.holding_to_run(f, address):
             status = f.call(self.run, address, inputs, outputs)
         f.return_(status)
 
     def _output_shapes(self, f: SystemBuilder, address: Expr, inputs: Expr, outputs: Expr) -> None:
-        with self._runs.holding(f, address):
+        with self._runs.holding_to_run(f, address):
             status = f.call(self.measure, address, inputs, outputs)
         f.return_(status)
 
     def _reserve(self, f: SystemBuilder, address: Expr, inputs: Expr) -> None:
-        with self._runs.holding(f, address) as handle:
+        with self._runs.holding_to_run(f, address) as handle:
             sizes = self._runs.dims_of(handle)
             status = f.register(f.call(self._check, address, inputs))
             with f.when(equal(status, Status.OK)):

@@ -9,20 +9,10 @@ from typing import Protocol
 from strop.codegen.cpu.systems import SystemBuilder
 from strop.codegen.program import Manifest
 from strop.export.buffers import InputBuffer, bytes_of, copy_shape
-from strop.export.calls import Handle, entry_symbol, return_if_failed
+from strop.export.calls import Handle, entry_symbol, holding, return_if_failed
 from strop.export.interface import SizeStatus, StateStatus, Status, has_fixed_shapes
 from strop.export.open_runs import OpenRuns
-from strop.export.states import (
-    NO_AXIS,
-    PairRecord,
-    StateHead,
-    States,
-    fit_block,
-    holding_state,
-    lanes_of,
-    move_lanes,
-    swap_blocks,
-)
+from strop.export.states import NO_AXIS, PairRecord, StateHead, States, fit_block, lanes_of, move_lanes, swap_blocks
 from strop.ir.dtypes import BOOL, INDEX, INT32, POINTER, UINT8
 from strop.ir.expr import Expr, Index, cast, constant, equal, maximum, where, within
 from strop.ir.functions import NULL, Routine, c_int, is_null, moved, words
@@ -39,7 +29,7 @@ class ListRuns(Protocol):
     measure: Routine  # checks the inputs' shapes, and writes the outputs'
     run: Routine
 
-    def holding(self, f: SystemBuilder, address: Expr) -> AbstractContextManager[Handle]: ...
+    def holding_to_run(self, f: SystemBuilder, address: Expr) -> AbstractContextManager[Handle]: ...
 
 
 class StateRuns:
@@ -64,12 +54,12 @@ class StateRuns:
         self.routine = Routine(entry_symbol("state_run"), parameters, INT32, self._state_run)
 
     def _state_run(self, f: SystemBuilder, handle: Expr, state: Expr, *others: Expr) -> None:
-        with holding_state(f, state):
+        with holding(f, StateHead(state)):
             status = f.call(self._with_handle, handle, state, *others)
         f.return_(status)
 
     def _run_with_handle(self, f: SystemBuilder, address: Expr, state: Expr, *others: Expr) -> None:
-        with self._runs.holding(f, address):
+        with self._runs.holding_to_run(f, address):
             status = f.call(self._held, address, state, *others)
         f.return_(status)
 

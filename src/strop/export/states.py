@@ -11,14 +11,13 @@ An input that is kept, but not in place, changes blocks with its output after ea
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
 
 from strop.codegen.cpu.blocks import Block, free_block, map_block
 from strop.codegen.cpu.room import LEAST_SPARE_ROWS, ROW_MULTIPLE, SPARE_PART
 from strop.codegen.cpu.systems import SystemBuilder
 from strop.codegen.program import Manifest
 from strop.export.buffers import BufferLists, InputBuffer, OutputBuffer, bytes_of
-from strop.export.calls import TensorDescription, entry_symbol
+from strop.export.calls import Exclusive, TensorDescription, entry_symbol, holding
 from strop.export.interface import StateStatus, Status
 from strop.export.open_runs import below_ceiling
 from strop.ir.dtypes import BOOL, INDEX, INT32, POINTER
@@ -32,8 +31,8 @@ NO_AXIS = -1
 _MOST_EXCESS = 16  # a block of huge pages is given back if it is this many times too large
 
 
-class StateHead(Structure):
-    is_busy = Field(INDEX)
+class StateHead(Exclusive):
+    busy_status = StateStatus.ERROR_STATE_BUSY
     has_past = Field(INDEX)  # whether it has run since it was made or reset
     length = Field(INDEX)
     least_room = Field(INDEX)
@@ -192,7 +191,7 @@ class States:
         f.return_if(is_null(result), c_int(Status.ERROR_NULL))
         copy = Pointer(result, POINTER)
         f.store(copy, NULL)
-        with holding_state(f, state) as head:
+        with holding(f, StateHead(state)) as head:
             status = f.register(f.call(self._create, head.least_room.load(), result))
             with f.when(equal(status, Status.OK)), f.when(~f.call(self._copy, copy.load(), state)):
                 f.call(self._destroy, copy.load())
@@ -229,7 +228,7 @@ class States:
         return mask.shape.load(), tensor.element_bytes.load()
 
     def _truncate(self, f: SystemBuilder, state: Expr, length: Expr) -> None:
-        with holding_state(f, state):
+        with holding(f, StateHead(state)):
             status = f.call(self._cut, state, length)
         f.return_(status)
 
@@ -271,20 +270,10 @@ def _length(f: SystemBuilder, state: Expr) -> None:
 
 
 def _reset(f: SystemBuilder, state: Expr) -> None:
-    with holding_state(f, state) as head:
+    with holding(f, StateHead(state)) as head:
         f.store(head.has_past, constant(0))
         f.store(head.length, constant(0))
     f.return_(c_int(Status.OK))
-
-
-@contextmanager
-def holding_state(f: SystemBuilder, state: Expr) -> Iterator[StateHead]:
-    """Have a state for this thread alone, or return the reason why not. The block must not return."""
-    f.return_if(is_null(state), c_int(Status.ERROR_NULL))
-    head = StateHead(state)
-    f.return_if(f.atomic_exchange(head.is_busy, 1, "acquire") > 0, c_int(StateStatus.ERROR_STATE_BUSY))
-    yield head
-    f.atomic_store(head.is_busy, 0, "release")
 
 
 def lanes_of(f: SystemBuilder, shape: Pointer, tensor: TensorDescription, axis: Expr) -> tuple[Expr, Expr, Expr]:
