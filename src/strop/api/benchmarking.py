@@ -5,10 +5,10 @@ from dataclasses import replace
 from itertools import islice, repeat
 from pathlib import Path
 
-from strop.api.compiling import is_compiled, runnable_model
 from strop.api.devices import Devices, place_of
 from strop.api.extensions.plugins import Plugins, options_of
 from strop.api.models import ExampleInputs, TorchModel, as_source
+from strop.api.runnable import is_compiled, runnable_model
 from strop.api.tasks import as_names, checked_seconds
 from strop.codegen.feeds import check_names
 from strop.compiler.expected import ExpectedSizes

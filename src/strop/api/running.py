@@ -4,10 +4,10 @@ from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
 from typing import Any, TypeAlias, overload
 
-from strop.api.compiling import runnable_model
 from strop.api.devices import Devices, RunPlace, place_of
 from strop.api.extensions.plugins import Plugins, options_of
 from strop.api.models import ExampleInputs, TorchModel, as_source
+from strop.api.runnable import runnable_model
 from strop.compiler.prepare import Dims, Names, Shapes
 from strop.compiler.samples import Feeds, Inputs
 from strop.compiler.tolerance import ToleranceLike

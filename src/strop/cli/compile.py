@@ -101,9 +101,9 @@ def compile(
     several targets, these keys describe the best one, and `targets` has them for each. A library adds `header` and
     `name`, and a DLL adds `import_library`.
     """
-    from strop.api.compiling import is_compiled
     from strop.api.extensions.plugins import options_of
     from strop.api.fleet import building_for_each, first_target
+    from strop.api.runnable import is_compiled
     from strop.cli.output import print_json, say, suggest_tolerance
     from strop.codegen.back_ends import target_of
     from strop.compiler.several_targets import distinct_programs
@@ -248,7 +248,7 @@ def _stored_programs(
     """Read a `.strop` file to make a library of. Its code is final, so only its default thread count can change."""
     import msgspec
 
-    from strop.api.compiling import fits_tolerance
+    from strop.api.runnable import fits_tolerance
     from strop.runtime import read_programs
     from strop.runtime.choosing import programs_for
 
