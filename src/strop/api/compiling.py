@@ -12,7 +12,7 @@ from strop.api.extensions.plugins import Plugins, options_of
 from strop.api.fleet import RecordsOf, building_for_each, first_target
 from strop.api.models import ExampleInputs, TorchModel, as_source
 from strop.codegen.program import Program
-from strop.compiler.driver import compile_prepared
+from strop.compiler.driver import compile_model, compile_prepared
 from strop.compiler.expected import SizeHints, expected_of_program
 from strop.compiler.prepare import Dims, Names, Options, Prepared, Shapes, prepare, prepare_open
 from strop.compiler.program_cache import MANY_OBJECTS, ProgramCache
@@ -125,43 +125,63 @@ def _cached_or_compiled(
 ) -> Model:
     """`each` has the options of each target."""
     caches = [ProgramCache(options, db, strict) for options in each]
-    programs: list[Program | None] = [None] * len(each)
     # Most models are one local file, and are found without being parsed. `zoo:` and `hf:` name no such file.
     if isinstance(model, str | os.PathLike) and ":" not in os.path.splitdrive(model)[1]:
-        sources: Sequence[Path] = (Path(model).absolute(),)
-        programs = [cache.find(sources) for cache in caches]
-        if all(programs):
-            return _read_from(sources, _model_for(each, programs))
+        sources = (Path(model).absolute(),)
+        found = [program for cache in caches if (program := cache.find(sources))]
+        if len(found) == len(each):
+            return _read_from(sources, _model_for(each, found))
+    if len(each) == 1:
+        return _for_one_target(model, each[0], caches[0], db, strict, max_shapes)
+    return _for_several_targets(model, each, caches, db, strict)
 
+
+def _for_one_target(
+    model: "Source", options: Options, cache: ProgramCache, db: PathLike | None, strict: bool, max_shapes: int
+) -> Model:
+    """If one program cannot serve every size, the result compiles itself for each shape."""
     # These are imported only now, since onnx takes time and memory.
     from strop.api.open_model import OpenModel
     from strop.frontends.sources import load_model
 
     loaded = load_model(model)
     sources = loaded.files
-    for number, (options, cache) in enumerate(zip(each, caches)):
-        programs[number] = programs[number] or cache.find(sources)
-        if programs[number]:
-            continue
+    program = cache.find(sources)
+    if program is None:
         with noting_warnings() as warned:
-            if len(each) > 1:
-                prepared: Prepared | str = prepare(loaded, options)  # which asks for shapes if it needs them
-            else:
-                prepared = _prepared_for_every_size(loaded, options)
+            prepared = _prepared_for_every_size(loaded, options)
             if isinstance(prepared, str):
                 options = replace(options, hints=SizeHints(), feeds=None)  # each run will say what its sizes are
                 return _read_from(sources, OpenModel(loaded, options, db, strict, max_shapes, reason=prepared))
-            if options is each[-1]:
-                del loaded  # with any weights that the graph does not use
-            programs[number] = program = compile_prepared(prepared, options, db, strict)[0]
-            del prepared
+            del loaded  # with any weights that the graph does not use
+            program, _ = compile_prepared(prepared, options, db, strict)
+            del prepared  # with the weights as they were before packing
         if not warned:
             cache.keep(sources, program)
-    return _read_from(sources, _model_for(each, programs))
+    return _read_from(sources, _model_for([options], [program]))
 
 
-def _model_for(each: Sequence[Options], programs: Sequence[Program | None]) -> Model:
-    kept = distinct_programs([options.target for options in each], list(filter(None, programs)))
+def _for_several_targets(
+    model: "Source", each: Sequence[Options], caches: Sequence[ProgramCache], db: PathLike | None, strict: bool
+) -> Model:
+    """If one program cannot serve every size, a `ShapeError` asks for the shapes."""
+    from strop.frontends.sources import load_model
+
+    loaded = load_model(model)
+    programs = []
+    for options, cache in zip(each, caches):
+        program = cache.find(loaded.files)
+        if program is None:
+            with noting_warnings() as warned:
+                program, _ = compile_model(loaded, options, db, strict)
+            if not warned:
+                cache.keep(loaded.files, program)
+        programs.append(program)
+    return _read_from(loaded.files, _model_for(each, programs))
+
+
+def _model_for(each: Sequence[Options], programs: Sequence[Program]) -> Model:
+    kept = distinct_programs([options.target for options in each], programs)
     return model_of(list(kept.values()), each[0].threads if len(each) == 1 else None)
 
 
@@ -197,7 +217,7 @@ def _prepared_for_every_size(loaded: "Loaded", options: Options) -> Prepared | s
         reason = str(error).rstrip(".")
     _require_that_shapes_help(loaded, options, declared)
     if all(entry.dims is not None for entry in declared):
-        warnings.warn(f"{loaded.name} is compiled again for each new shape, which is slow: {reason}.", stacklevel=4)
+        warnings.warn(f"{loaded.name} is compiled again for each new shape, which is slow: {reason}.", stacklevel=5)
     return reason
 
 

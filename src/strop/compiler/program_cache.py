@@ -43,16 +43,17 @@ class ProgramCache:
         self._db = db
         self._strict = strict
         self._keys: dict[tuple[Path, ...], str] = {}  # as the files and the records were before compiling
+        self._found: dict[tuple[Path, ...], Program] = {}
 
     def find(self, files: Sequence[Path]) -> Program | None:
-        """Return the program of the model that consists of exactly these files."""
-        if tuple(files) in self._keys:  # it was not there a moment ago
-            return None
-        key = self._keys[tuple(files)] = self._key(files)
-        if key:
-            with suppress(OSError, InputError), self._folder.open(key) as file:
-                return ProgramFile(file, os.fstat(file.fileno()).st_size, key).read(0)
-        return None
+        """Return the program of the model that consists of exactly these files. Asking again costs nothing."""
+        paths = tuple(files)
+        if paths not in self._keys:
+            key = self._keys[paths] = self._key(files)
+            if key:
+                with suppress(OSError, InputError), self._folder.open(key) as file:
+                    self._found[paths] = ProgramFile(file, os.fstat(file.fileno()).st_size, key).read(0)
+        return self._found.get(paths)
 
     def keep(self, files: Sequence[Path], program: Program) -> None:
         """Add the program that `find` has missed, unless its files or the records have changed meanwhile."""
