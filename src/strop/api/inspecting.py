@@ -26,7 +26,7 @@ from strop.records.exchange import open_records
 from strop.report.doctor import Diagnosis, diagnose
 from strop.report.explain import Explainer, KernelExplanation, ModelExplanation
 from strop.report.forecast import BUDGETS, Forecast, forecast_sources
-from strop.report.profile import Profile, profile_model, tracer_on
+from strop.report.profile import Profile, profile_model, traced_on
 from strop.system.files import PathLike
 
 
@@ -67,7 +67,7 @@ def profile(
         prepared = model_on_record(prepare(model, options), options, db)
         plan = plan_on_record(prepared, options, db)
         with open_records(db) as store:
-            prepared = tracer_on(place.worker, store, seed)(prepared, options)
+            prepared = traced_on(place.worker, store, seed, prepared, options, plan)
         return profile_model(prepared, plan, options, checked_seconds(time), seed, place.worker)
 
 

@@ -5,7 +5,7 @@ from typing import TypeAlias
 
 from strop.codegen.program import Program
 from strop.compiler.driver import compile_plan
-from strop.compiler.plan import choose_plan
+from strop.compiler.plan import Plan, choose_plan
 from strop.compiler.prepare import Options, Prepared
 from strop.compiler.samples import Feeds
 from strop.errors import ShapeError
@@ -16,11 +16,16 @@ from strop.records import RecordStore
 TraceCall: TypeAlias = Callable[[Program, int, Sequence[Feeds]], list[Course | ShapeError]]
 
 
-def traced(model: Prepared, options: Options, store: RecordStore, call: TraceCall, seed: int) -> Prepared:
-    """Return the model with the courses that its requests take. Made-up requests that it refuses are left out."""
+def traced(
+    model: Prepared, options: Options, store: RecordStore, call: TraceCall, seed: int, plan: Plan | None = None
+) -> Prepared:
+    """Return the model with the courses that its requests take. Made-up requests that it refuses are left out.
+
+    A caller that has chosen the model's `plan` already gives it.
+    """
     if not model.graph.sizes.decided:
         return model
-    program = compile_plan(model, choose_plan(model, options, store), options)
+    program = compile_plan(model, plan or choose_plan(model, options, store), options)
     expected = model.expected
     feeds = expected.feeds(seed) if options.feeds is None else [options.feeds]
     results = call(program, options.threads, feeds)

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -23,7 +24,7 @@ from strop.measure.labs.devices import require_runnable
 from strop.measure.process import Worker
 from strop.records import RecordStore
 from strop.report.precisions import TradeOff, trade_off
-from strop.report.profile import Profile, peaks_for, profile_model, tracer_on
+from strop.report.profile import Profile, peaks_for, profile_model, traced_on
 from strop.targets import Device
 from strop.templates.cost import CYCLES_PER_SECOND
 from strop.templates.operands import CHANNEL
@@ -112,7 +113,7 @@ def forecast_sources(
         else:
             times.update(times_alone(info, options, store))
 
-    found = survey(sources, options, store, time_today, tracer_on(worker, store, 0))
+    found = survey(sources, options, store, time_today, partial(traced_on, worker, store, 0))
     if not times:
         raise InputError(f"the sources hold no task to forecast. {' '.join(f'Left out: {r}.' for r in found.unusable)}")
     peaks = peaks_for(times, options, worker)

@@ -17,7 +17,6 @@ from strop.compiler.offers import site_kernels
 from strop.compiler.plan import Plan
 from strop.compiler.prepare import Options, Prepared
 from strop.compiler.samples import Feeds
-from strop.compiler.survey import Trace
 from strop.errors import ShapeError
 from strop.graph.courses import Course
 from strop.graph.describe import describe_task
@@ -154,13 +153,15 @@ def peaks_for(variants: Iterable[Variant], options: Options, worker: Worker | No
     return on_device(worker, measure_peaks, options.target, options.threads, need_integer_peaks(variants))
 
 
-def tracer_on(worker: Worker | None, store: RecordStore, seed: int) -> Trace:
-    """Return the function that gives models their precisions, and traces them where `profile_model` will run them."""
+def traced_on(
+    worker: Worker | None, store: RecordStore, seed: int, model: Prepared, options: Options, plan: Plan | None = None
+) -> Prepared:
+    """Give a model its precisions, and trace it where `profile_model` will run it."""
 
     def call(program: Program, threads: int, feeds: Sequence[Feeds]) -> list[Course | ShapeError]:
         return on_device(worker, trace_program, program, threads, feeds)
 
-    return lambda model, options: traced(narrowed_on_record(model, options, store), options, store, call, seed)
+    return traced(narrowed_on_record(model, options, store), options, store, call, seed, plan)
 
 
 def mean_flops(schedule: Schedule, workload: Workload) -> tuple[float, float]:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Literal
 
 from strop.compiler.choice import Choice, choose
@@ -18,7 +19,7 @@ from strop.measure.process import Worker
 from strop.records import RecordStore
 from strop.report.forecast import profile_seconds, times_alone, times_in_model
 from strop.report.precisions import TradeOff, trade_off
-from strop.report.profile import Profile, mean_flops, peaks_for, profile_model, tracer_on
+from strop.report.profile import Profile, mean_flops, peaks_for, profile_model, traced_on
 from strop.templates import Workload
 from strop.templates.cost import CYCLES_PER_SECOND
 
@@ -55,7 +56,7 @@ class Timings:
             else:
                 self.by_variant.update(times_alone(info, self.options, self.store))
 
-        found = survey(sources, self.options, self.store, visit, tracer_on(self.worker, self.store, seed))
+        found = survey(sources, self.options, self.store, visit, partial(traced_on, self.worker, self.store, seed))
         self.peaks = peaks_for((entry.variant for entry in found.catalog), self.options, self.worker)
         self.kernels += self._without_models(found)
         return found
