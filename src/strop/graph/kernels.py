@@ -144,6 +144,11 @@ class KernelGraph:
         members = (kernel for joint in self.joints for kernel in self.kernels[joint.members])
         return {k.name: max(k.variant.at(k.symbol_values(request)).task.flops, 1) for k in members}
 
+    @property
+    def courses(self) -> tuple[Course, ...]:
+        """The expected requests. A model with fixed sizes has one, with no sizes."""
+        return self.expected or (Course(()),)
+
     def calls(self, kernel: Kernel) -> float:
         """Return how often a kernel runs in the mean request."""
         return fmean(course.weight * course.visits[kernel.segment] for course in self.expected) if self.expected else 1

@@ -24,17 +24,17 @@ def _timed(graph: KernelGraph, courses: Sequence[Course]) -> dict[int, float]:
     for own in by_phase(courses):
         counts: dict[SymbolValues, float] = defaultdict(float)
         for course in own:
-            counts[courses.index(course),] += course.weight
+            key = (courses.index(course),)  # courses with the same sizes may differ in their branches
+            counts[key] += course.weight
         phases.append(counts)
-    return {
-        number: share for (number,), share in representatives_of_phases(phases, lambda at: elements(courses[at[0]]))
-    }
+    picked = representatives_of_phases(phases, lambda key: elements(courses[key[0]]))
+    return {number: share for (number,), share in picked}
 
 
 def usual_runs(graph: KernelGraph) -> float:
     """Return the time to run all the timed requests once, as a multiple of the model's mean latency."""
     elements = _elements(graph)
-    courses = graph.expected or [Course(())]
+    courses = graph.courses
     timed = _timed(graph, courses)
     mean = sum(elements(courses[number]) * share for number, share in timed.items())
     return sum(elements(courses[number]) for number in timed) / mean if mean else 1
@@ -55,7 +55,7 @@ def requests_for(model: Prepared, feeds: Feeds | None, seed: int, latency: float
     `feeds` is the user's one request, if there is one.
     """
     expected = model.expected
-    courses = expected.courses or model.graph.expected or [Course(())]
+    courses = expected.courses or model.graph.courses
 
     def request(number: int, share: float) -> Request:
         course = expected.courses[number] if expected.courses else None

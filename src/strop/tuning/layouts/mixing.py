@@ -9,7 +9,6 @@ import numpy as np
 
 from strop.compiler.prepare import Options, Prepared
 from strop.graph.catalog import ModelTraits
-from strop.graph.courses import Course
 from strop.graph.kernels import KernelGraph
 from strop.graph.layout.sites import Layout
 from strop.ir.loops import Array
@@ -42,7 +41,7 @@ def conversion_seconds(model: Prepared, options: Options) -> dict[str, float]:
     seconds = {}
     for site, (main, *_) in model.open_sites.items():
         elements = main.inputs[0].type.size if main.inputs else 0
-        size = fmean(max(value_of(elements, course.values), 0) for course in model.graph.expected or [Course(())])
+        size = fmean(max(value_of(elements, course.values), 0) for course in model.graph.courses)
         cycles = size + fetch(workload, 2 * size, 2 * size)
         seconds[site] = cycles / options.threads / CYCLES_PER_SECOND
     return seconds

@@ -11,7 +11,6 @@ import numpy as np
 from strop.compiler.lifelike import KINDS_OF_NOISE
 from strop.compiler.prepare import Prepared
 from strop.compiler.samples import Feeds
-from strop.graph.courses import Course
 from strop.ir.sizes import value_of
 from strop.system.host import usable_memory
 
@@ -63,6 +62,5 @@ def divided(model: Prepared, feeds: Feeds | None, seed: int, affordable: int) ->
 def _fitting_memory(model: Prepared) -> int:
     graph = model.graph
     tensors = [*graph.inputs.values(), *graph.outputs.values()]
-    courses = graph.expected or [Course(())]
-    request_bytes = fmean(sum(value_of(tensor.nbytes, course.values) for tensor in tensors) for course in courses)
+    request_bytes = fmean(sum(value_of(tensor.nbytes, course.values) for tensor in tensors) for course in graph.courses)
     return int(usable_memory() / _MEMORY_PART / max(request_bytes, 1))

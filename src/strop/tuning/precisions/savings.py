@@ -6,7 +6,6 @@ from statistics import fmean
 
 from strop.compiler.offers import site_kernels
 from strop.compiler.prepare import Options, Prepared
-from strop.graph.courses import Course
 from strop.graph.task import Variant
 from strop.ir.loops import Array
 from strop.ir.sizes import value_of
@@ -55,11 +54,10 @@ def _with_conversions(
 def border_seconds(model: Prepared, options: Options) -> dict[str, float]:
     """Estimate, for each site, what it costs if only one of it and the site before it is calibrated."""
     graph = model.graph
-    courses = graph.expected or [Course(())]
     seconds = {}
     for site, kernel in site_kernels(model.precision_sites, graph).items():
         size = kernel.inputs[0].operand.type.size
-        elements = fmean(x.weight * x.visits[kernel.segment] * max(value_of(size, x.values), 0) for x in courses)
+        elements = fmean(x.weight * x.visits[kernel.segment] * max(value_of(size, x.values), 0) for x in graph.courses)
         seconds[site] = _BORDER_CYCLES * elements / options.threads / CYCLES_PER_SECOND
     return seconds
 
@@ -68,6 +66,5 @@ def guard_seconds(model: Prepared) -> float:
     """Estimate what its guard adds to a calibrated model's mean request. No plan that tuning runs has the guard."""
     inputs = model.wide.graph.inputs
     sizes = [inputs[band.input].type.size for band in model.narrowing.calibration.bands]
-    courses = model.graph.expected or [Course(())]
-    elements = fmean(x.weight * sum(value_of(size, x.values) for size in sizes) for x in courses)
+    elements = fmean(x.weight * sum(value_of(size, x.values) for size in sizes) for x in model.graph.courses)
     return _GUARD_CYCLES * elements / CYCLES_PER_SECOND
