@@ -30,7 +30,7 @@ def building_for_each(
     """
     names = split_targets(targets)
     specs = specs_of(device)
-    texts = list(records_of) if isinstance(records_of, list | tuple) else [] if records_of is None else [records_of]
+    texts = _as_list(records_of)
     if specs and texts:
         raise InputError("--device and --records-of each name a device. Give one of them.")
     given = list(map(str, specs or texts))
@@ -53,6 +53,12 @@ def building_for_each(
                 "Add its target, or leave it out. A target is built for only one device."
             )
     return _one_for_each_target([built(name, [places[name]] if name in places else []) for name in names])
+
+
+def _as_list(records_of: RecordsOf) -> list[object]:
+    if records_of is None:
+        return []
+    return list(records_of) if isinstance(records_of, list | tuple) else [records_of]
 
 
 def _devices_for(names: Sequence[str], specs: Sequence[str], options: Options) -> Mapping[str, str]:

@@ -20,7 +20,7 @@ from strop.records import database_path
 from strop.records.exchange import open_records
 from strop.report.page.gather import gather
 from strop.report.page.render import render
-from strop.system.files import PathLike, first_bytes, refuse_to_replace, replacing
+from strop.system.files import DATABASE_COMPANIONS, PathLike, first_bytes, refuse_to_replace, replacing
 
 
 class Report(Struct, frozen=True):
@@ -107,7 +107,7 @@ def _check_output(path: PathLike, sources: Sequence[TaskSource], database: PathL
         raise InputError(f"{path!r} is not a path. Give the page's file, such as report.html.")
     name = os.fspath(path)
     real = os.path.realpath(path)
-    if real in (os.path.realpath(database) + suffix for suffix in ("", "-wal", "-shm")):
+    if real in (os.path.realpath(database) + suffix for suffix in ("", *DATABASE_COMPANIONS)):
         raise InputError(f"{name} is the database, and would be lost. Choose another output.")
     refuse_to_replace(path, [database, *(source for source in sources if isinstance(source, str | os.PathLike))])
     # This also guards the inputs that no argument names: a folder's models, external weights and plugins.

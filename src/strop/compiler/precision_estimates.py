@@ -17,7 +17,7 @@ Costs: TypeAlias = Mapping[str, Mapping[str, PrecisionCost]]  # by site, then by
 _CLEAR_GAIN = 0.9  # a narrow kernel's estimate over the wide one's, above which it may well be no faster
 
 
-class Mixture(NamedTuple):
+class EstimatedMixture(NamedTuple):
     precisions: dict[str, PrecisionName]
     saved_seconds: float
     error: float  # of its sites, which are taken to be independent; a model may damp or magnify that
@@ -56,21 +56,21 @@ def estimated_costs(model: Prepared, options: Options, most_error: float = math.
     return costs
 
 
-def mixtures(costs: Costs) -> Iterator[Mixture]:
+def mixtures(costs: Costs) -> Iterator[EstimatedMixture]:
     """Yield ever faster mixtures, from float32 on. Each narrows the one site that saves most for the error it adds."""
     chosen: dict[str, PrecisionName] = {}
     saved = 0.0
     squares = 0.0
-    yield Mixture({}, saved, 0.0)
+    yield EstimatedMixture({}, saved, 0.0)
     steps = [(step, site) for site, own in costs.items() for step in _steps(own)]
     for step, site in sorted(steps, key=lambda entry: -entry[0].worth):
         chosen[site] = step.precision
         saved += step.saved_seconds
         squares += step.added_squares
-        yield Mixture(dict(chosen), saved, math.sqrt(squares))
+        yield EstimatedMixture(dict(chosen), saved, math.sqrt(squares))
 
 
-def fastest_within(costs: Costs, most_error: float) -> Mixture:
+def fastest_within(costs: Costs, most_error: float) -> EstimatedMixture:
     """Return the last of the `mixtures` within that error, after leaving out what alone would exceed it."""
     within = {site: {name: x for name, x in own.items() if x.error <= most_error} for site, own in costs.items()}
     return [mixture for mixture in mixtures(within) if mixture.error <= most_error][-1]

@@ -20,7 +20,13 @@ from strop.codegen.program import Program
 from strop.compiler.accuracy import erratic_margin, relative_error
 from strop.compiler.lifelike import KINDS_OF_NOISE
 from strop.compiler.offers import site_kernels
-from strop.compiler.precision_estimates import Costs, Mixture, estimated_costs, estimated_seconds, fastest_within
+from strop.compiler.precision_estimates import (
+    Costs,
+    EstimatedMixture,
+    estimated_costs,
+    estimated_seconds,
+    fastest_within,
+)
 from strop.compiler.prepare import Options, Prepared
 from strop.compiler.samples import Feeds
 from strop.compiler.tolerance import USUAL_METRIC, Tolerance
@@ -84,7 +90,7 @@ def safe_precisions(model: Prepared, options: Options, compile: Compile) -> Safe
     return SafePrecisions(cautious.precisions if cautious.saved_seconds > least_saving else {})
 
 
-def likely_mixture(costs: Costs, tolerance: float) -> Mixture:
+def likely_mixture(costs: Costs, tolerance: float) -> EstimatedMixture:
     """Return the fastest mixture that a usual model keeps well within a tolerance."""
     return fastest_within(costs, _MEDIAN_SHARE * tolerance / _USUAL_MAGNIFICATION)
 

@@ -12,7 +12,7 @@ from strop.measure.model_timer import ModelTimer
 _ALLOWED_ERROR = BUDGET / 2  # other inputs than those checked may fare worse
 
 
-class Accuracy(Protocol):
+class AccuracyRule(Protocol):
     """A plan that has to be loaded takes the place of all but the old one and those to `keep`."""
 
     old_fits: bool  # whether the plan that is to be beaten is accurate enough to stay

@@ -24,7 +24,7 @@ from strop.measure.model_timer import ModelTimer
 from strop.measure.work.models import LEAST_ROUNDS
 from strop.records import RecordStore
 from strop.templates import Schedule
-from strop.tuning.accuracy import Accuracy, DefaultAccuracy
+from strop.tuning.accuracy import AccuracyRule, DefaultAccuracy
 from strop.tuning.noise import clear_ratio
 from strop.tuning.requests import usual_runs
 from strop.tuning.variant_search import VariantSearch
@@ -60,7 +60,7 @@ class ModelCheck:
         store: RecordStore,
         unseen: Container[Variant] = (),
         is_quantized: bool = False,
-        accuracy: Accuracy | None = None,
+        accuracy: AccuracyRule | None = None,
     ) -> None:
         """Only the variants of `searches` may get a new schedule. This does step 1, unless `accuracy` has done it.
 

@@ -13,7 +13,7 @@ _ALIKE_LOAD = 1.25
 
 
 class TolerableAccuracy:
-    """The `Accuracy` that the user's tolerance asks for."""
+    """The `AccuracyRule` that the user's tolerance asks for."""
 
     def __init__(self, bench: Bench, old: Plan, is_chaotic: bool) -> None:
         """A model `is_chaotic` if it came quantised and stays as it came. Its error then says nothing of a schedule."""
