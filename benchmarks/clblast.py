@@ -36,7 +36,8 @@ from strop.compiler.prepare import Options, prepare
 from strop.errors import InputError, StropError
 from strop.ir.loops import Array
 from strop.records.exchange import open_records
-from strop.report.peers.bench import MIN_ROUNDS, speedup
+from strop.report.peers.comparison import speedup
+from strop.report.peers.rotation import MIN_ROUNDS
 
 SHAPES = ("128x384x1536", "197x192x768", "784x512x128")  # from minilm, vit_tiny and resnet50
 _ROW_MAJOR, _PLAIN, _TRANSPOSED = 101, 111, 112

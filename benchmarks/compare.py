@@ -25,7 +25,8 @@ from strop.api.compiling import seeded_feeds
 from strop.compiler.accuracy import BUDGET
 from strop.errors import InputError
 from strop.ir.loops import Array
-from strop.report.peers.bench import Comparison, compare_many
+from strop.report.peers.bench import SideBySide
+from strop.report.peers.comparison import Comparison
 from strop.report.peers.engines import check_peers
 
 
@@ -62,7 +63,7 @@ def measure(source: str, threads: int, options: argparse.Namespace, folder: Path
     if options.time:
         tuning = recipe.tune(options.time, database)
         build(TUNED)
-    comparison = compare_many(builds, onnx_file, feeds, options.vs, threads, options.seconds)
+    comparison = SideBySide(builds, onnx_file, options.vs, threads, options.seconds).repeat(feeds)
     return Result(model_name(source), threads, compile_s, tuning, comparison)
 
 

@@ -16,7 +16,8 @@ from markdown_tables import hardware, heading, row
 
 import strop
 from strop.api.compiling import seeded_feeds
-from strop.report.peers.bench import Comparison, compare
+from strop.report.peers.bench import SideBySide
+from strop.report.peers.comparison import Comparison
 from strop.report.peers.engines import check_peers
 from strop.report.tables import milliseconds
 
@@ -83,7 +84,9 @@ def main() -> None:
         for label, threads, usable, is_disturbed in cases:
             psutil.Process().cpu_affinity(list(usable))  # the engines' processes inherit it
             with busy(cores[1]) if is_disturbed else nullcontext():
-                result = compare(folder / f"{threads}.strop", onnx_file, feeds, [PEER], threads, options.seconds)
+                result = SideBySide(
+                    {"strop": folder / f"{threads}.strop"}, onnx_file, [PEER], threads, options.seconds
+                ).repeat(feeds)
             if result.refusals or not result.within_budget:
                 sys.exit(f"{label}: {PEER} refused the model or disagrees: {result.refusals or result.matches}")
             results[label] = result

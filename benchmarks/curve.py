@@ -16,7 +16,8 @@ from programs import Recipe
 
 from strop.api.compiling import seeded_feeds
 from strop.errors import StropError
-from strop.report.peers.bench import PeerResult, compare_many
+from strop.report.peers.bench import SideBySide
+from strop.report.peers.comparison import PeerResult
 from strop.report.peers.engines import check_peers
 
 PEER = "onnxruntime"
@@ -35,7 +36,7 @@ def measure(source: str, options: argparse.Namespace, folder: Path) -> list[Peer
         model = recipe.compile(database)
         model.save(path := folder / f"{budget:g}.strop")
         builds[path.stem] = path
-    comparison = compare_many(builds, onnx_file, seeded_feeds(model, 0), [PEER], options.threads, options.seconds)
+    comparison = SideBySide(builds, onnx_file, [PEER], options.threads, options.seconds).repeat(seeded_feeds(model, 0))
     if comparison.refusals:
         raise StropError(f"{PEER} refused {source}: {comparison.refusals[0].reason}")
     return [match for match in comparison.matches if match.peer == PEER]

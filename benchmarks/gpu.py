@@ -27,7 +27,8 @@ import strop
 from strop.api.compiling import seeded_feeds
 from strop.compiler.accuracy import BUDGET, relative_error
 from strop.errors import InputError, StropError
-from strop.report.peers.bench import MAX_TURN_S, MIN_ROUNDS, speedup
+from strop.report.peers.comparison import speedup
+from strop.report.peers.rotation import MAX_TURN_S, MIN_ROUNDS
 from strop.targets import resolve_target
 
 

@@ -42,8 +42,8 @@ from strop.api.compiling import seeded_feeds
 from strop.compiler.samples import read_arrays, request_files
 from strop.errors import StropError
 from strop.report.peers.agreement import Outputs, disagreement
-from strop.report.peers.bench import MAX_TURN_S, MIN_ROUNDS
 from strop.report.peers.engines import STROP, EngineSetup, Feeds
+from strop.report.peers.rotation import MAX_TURN_S, MIN_ROUNDS
 from strop.report.peers.worker import (
     EngineProcess,
     FailureReply,

@@ -26,7 +26,7 @@ from arguments import duration, name_list, thread_list
 from engine_process import EngineProcess
 from markdown_tables import hardware, heading, row
 
-from strop.report.peers.bench import speedup
+from strop.report.peers.comparison import speedup
 
 ENGINE = Path(__file__).with_name("pytorch_engine.py")
 TEXT_MODEL = "distilbert"

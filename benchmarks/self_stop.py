@@ -9,7 +9,7 @@ from tempfile import TemporaryDirectory
 
 import strop
 from strop.api.compiling import seeded_feeds
-from strop.report.peers.bench import compare_many
+from strop.report.peers.bench import SideBySide
 
 TIMING_SECONDS = 25
 
@@ -27,7 +27,7 @@ def main() -> None:
             print(f"{name}: {result.trials} trials in {result.seconds:.0f} s ({result.stopped})", flush=True)
             model = strop.compile(arguments.model, db=database, strict=True)
             model.save(builds[name])
-        comparison = compare_many(builds, None, seeded_feeds(model, 0), [], model.threads, TIMING_SECONDS)
+        comparison = SideBySide(builds, None, [], model.threads, TIMING_SECONDS).repeat(seeded_feeds(model, 0))
     print(*(f"{timing.name}: {timing.median_s * 1e3:.1f} ms" for timing in comparison.timings), sep="\n")
     print(f"The long run's model is {comparison.matches[0].speedup:.3f} times as fast, on {result.device}.")
 

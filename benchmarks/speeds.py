@@ -9,7 +9,7 @@ from itertools import count
 
 from msgspec import Struct
 
-from strop.report.peers.bench import Comparison, Rounds, speedup
+from strop.report.peers.comparison import Comparison, Rounds, speedup
 
 # Strop's programs are called builds. All other engines are peers.
 UNTUNED = "untuned"

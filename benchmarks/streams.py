@@ -40,7 +40,7 @@ from strop.compiler.expected import ExpectedSizes, SizeHints, expected_of_progra
 from strop.compiler.samples import Feeds, Sample, read_arrays, request_files
 from strop.compiler.size_ranges import draw_requests
 from strop.ir.substitution import at_sizes
-from strop.report.peers.bench import compare_many, compare_on_stream
+from strop.report.peers.bench import SideBySide
 from strop.report.peers.engines import check_peers
 from strop.runtime import read_program
 
@@ -99,7 +99,7 @@ def beside_peers(stream: Stream, threads: int, options: argparse.Namespace) -> S
     if options.tune:
         files[TUNED] = stream.built(threads, options.tune)
     sizes = stream.expected(files[UNTUNED])
-    comparison = compare_on_stream(files, stream.path, stream.requests, sizes, options.vs, threads, NO_TIME_LIMIT)
+    comparison = SideBySide(files, stream.path, options.vs, threads, NO_TIME_LIMIT).stream(stream.requests, sizes)
     return speeds_of_comparison(stream.name, comparison, is_stream=True)
 
 
@@ -142,7 +142,7 @@ def exact_table(streams: Sequence[Stream], options: argparse.Namespace) -> Itera
             cells = []
             for feeds in (ordered[0], ordered[len(ordered) // 2], ordered[-1]):
                 strop.compile(stream.path, inputs=feeds, threads=threads, db=saved.with_suffix(".db")).save(exact)
-                result = compare_many({"open": saved, "exact": exact}, None, feeds, [], threads, options.seconds)
+                result = SideBySide({"open": saved, "exact": exact}, None, [], threads, options.seconds).repeat(feeds)
                 shape = max(feeds.values(), key=lambda x: x.size).shape
                 cells.append(f"{result.matches[0].speedup:.2f}x at {'x'.join(map(str, shape))}")
             yield row(stream.name, str(threads), *cells)

@@ -53,7 +53,7 @@ if TYPE_CHECKING:
     from strop.report.doctor import Diagnosis
     from strop.report.explain import KernelExplanation, ModelExplanation
     from strop.report.forecast import Forecast
-    from strop.report.peers.bench import Comparison
+    from strop.report.peers.comparison import Comparison
     from strop.report.profile import Profile
     from strop.runtime import Model, State, TensorInfo, load
     from strop.targets import Device
@@ -78,7 +78,7 @@ _HOMES = {
     "strop.graph.pipeline": ("Pipeline",),
     "strop.measure.labs.cluster.address": ("Cluster",),
     "strop.records": ("StoredPlan", "Trial"),
-    "strop.report.peers.bench": ("Comparison",),
+    "strop.report.peers.comparison": ("Comparison",),
     "strop.report.doctor": ("Diagnosis",),
     "strop.report.explain": ("KernelExplanation", "ModelExplanation"),
     "strop.report.forecast": ("Forecast",),

@@ -13,7 +13,9 @@ from onnx import numpy_helper
 
 import strop
 from strop.errors import InputError
-from strop.report.peers.bench import MIN_ROUNDS, compare, compare_many, speedup
+from strop.report.peers.bench import SideBySide
+from strop.report.peers.comparison import speedup
+from strop.report.peers.rotation import MIN_ROUNDS
 
 WRONG_OPENVINO = """
 import numpy
@@ -28,7 +30,7 @@ compiled.create_infer_request().infer().to_tuple.return_value = [numpy.ones({sha
 
 
 def run(tiny, peers, threads=1, seconds=0.0):
-    return compare(tiny.compiled, tiny.onnx_file, tiny.feeds, peers, threads, seconds)
+    return SideBySide({"strop": tiny.compiled}, tiny.onnx_file, peers, threads, seconds).repeat(tiny.feeds)
 
 
 def workers(parent):
@@ -80,11 +82,14 @@ def test_open_dimensions_an_unused_input_and_several_outputs(tmp_path, need, pee
     onnx.save(model, tmp_path / "m.onnx")
     strop.compile(model, shapes={"x": (3, 4)}, db=tmp_path / "db").save(tmp_path / "m.strop")
     feeds = {"x": np.arange(-6, 6, dtype=np.float32).reshape(4, 3).T, "unused": np.zeros(2, np.float32)}
-    assert compare(tmp_path / "m.strop", tmp_path / "m.onnx", feeds, [peer], 1, 0).match(peer).error == 0
+    assert (
+        SideBySide({"strop": tmp_path / "m.strop"}, tmp_path / "m.onnx", [peer], 1, 0).repeat(feeds).match(peer).error
+        == 0
+    )
 
 
 def test_several_builds_meet_each_other(tiny):
-    comparison = compare_many({"old": tiny.compiled, "new": tiny.compiled}, None, tiny.feeds, [], 1, 0)
+    comparison = SideBySide({"old": tiny.compiled, "new": tiny.compiled}, None, [], 1, 0).repeat(tiny.feeds)
     assert [(match.name, match.peer, match.error) for match in comparison.matches] == [("new", "old", 0)]
 
 
@@ -161,8 +166,9 @@ def test_workers_end_when_the_parent_is_killed(tiny, fake_module, tmp_path):
     script = tmp_path / "unguarded.py"
     script.write_text(
         "import sys, numpy\n"
-        "from strop.report.peers.bench import compare\n"
-        "compare(*sys.argv[1:], {'x': numpy.zeros((1, 3, 32, 32), 'f')}, ['onnxruntime'], 2, 1)\n"
+        "from strop.report.peers.bench import SideBySide\n"
+        "engines = SideBySide({'strop': sys.argv[1]}, sys.argv[2], ['onnxruntime'], 2, 1)\n"
+        "engines.repeat({'x': numpy.zeros((1, 3, 32, 32), 'f')})\n"
     )
     with subprocess.Popen([sys.executable, script, tiny.compiled, tiny.onnx_file]) as parent:
         try:
@@ -198,7 +204,7 @@ def test_a_missing_peer_gets_the_install_command(tiny, monkeypatch):
 def test_bad_requests(tiny, fake_module, peers, threads, seconds, message):
     fake_module("onnxruntime", "")
     with pytest.raises(InputError, match=message):
-        compare(tiny.compiled, None, tiny.feeds, peers, threads, seconds)
+        SideBySide({"strop": tiny.compiled}, None, peers, threads, seconds).repeat(tiny.feeds)
 
 
 def test_a_ratio_ignores_slow_spells_and_stray_runs():

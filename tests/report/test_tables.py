@@ -3,7 +3,7 @@ import io
 import pytest
 from rich.console import Console
 
-from strop.report.peers.bench import Comparison, PeerResult, Refusal, Timing
+from strop.report.peers.comparison import Comparison, PeerResult, Refusal, Timing
 from strop.report.tables import comparison_table, milliseconds
 
 STROP = Timing("strop", "0.1.0", 0.02, 0.019, 0.021, 40, 0.1)

@@ -10,7 +10,7 @@ import strop
 from strop.compiler.accuracy import BUDGET
 from strop.frontends.onnx import zoo
 from strop.report.peers.agreement import quantized_budget
-from strop.report.peers.bench import compare
+from strop.report.peers.bench import SideBySide
 from strop.report.peers.engines import EngineSetup
 
 pytestmark = pytest.mark.system
@@ -47,7 +47,11 @@ def test_bench_still_notices_other_weights(tmp_path):
     strop.compile(dynamic_layers(4), threads=1).save(tmp_path / "m.strop")
     onnx.save(dynamic_layers(4, gain=1.5), tmp_path / "other.onnx")
     feeds = {"x": floats(1024, 96)}
-    assert not compare(tmp_path / "m.strop", tmp_path / "other.onnx", feeds, ["onnxruntime"], 1, 0).within_budget
+    assert (
+        not SideBySide({"strop": tmp_path / "m.strop"}, tmp_path / "other.onnx", ["onnxruntime"], 1, 0)
+        .repeat(feeds)
+        .within_budget
+    )
 
 
 def test_no_trial_fails_and_nothing_is_backed_off(tmp_path):

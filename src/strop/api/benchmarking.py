@@ -12,7 +12,7 @@ from strop.api.runnable import is_compiled, runnable_model
 from strop.api.tasks import as_names, checked_seconds
 from strop.codegen.feeds import check_names
 from strop.compiler.expected import ExpectedSizes
-from strop.compiler.prepare import Dims, Names, Shapes
+from strop.compiler.prepare import Dims, Names, Options, Shapes
 from strop.compiler.samples import Feeds, Inputs
 from strop.compiler.tolerance import DEFAULT_TOLERANCE, ToleranceLike
 from strop.errors import InputError
@@ -24,23 +24,16 @@ from strop.frontends.onnx.writing import write_model
 from strop.frontends.sources import load_model
 from strop.graph.pipeline import Pipeline
 from strop.measure.tracing import refusal_of_noise
-from strop.report.peers.bench import (
-    Comparison,
-    compare,
-    compare_on_generation,
-    compare_on_stream,
-    time_generation_on,
-    time_on,
-    time_stream_on,
-)
+from strop.report.peers.bench import SideBySide
+from strop.report.peers.comparison import Comparison
 from strop.report.peers.engines import STROP, check_peers
+from strop.report.peers.on_device import AloneOnDevice
 from strop.runtime import Model
 from strop.runtime.time_limit import TimeLimit
 from strop.system.files import PathLike
 
 _MOST_REQUESTS = 2000  # in a stream of noise
 _MOST_REFUSED = 32  # of the first made-up requests, before real ones are asked for
-_MOST_ON_A_DEVICE = 64  # where all are sent at once
 
 
 def bench(
@@ -93,52 +86,55 @@ def bench(
         structured = (*compiled._signature.structured_inputs, *compiled._signature.structured_outputs)
         if peers and structured:
             raise InputError(f"--vs compares plain tensors, and {structured[0].name!r} is not one. Leave out --vs.")
-        is_stream = bool(expected.sizes.axes) and not options.feeds
-        is_generation = bool(expected.decoder) and not options.has_inputs
-        if options.feeds:
-            check_names(options.feeds, compiled._inputs, compiled._signature)
-            requests: Iterator[Feeds] = iter([{name: options.feeds[name] for name in compiled._inputs}])
-        elif options.hints.samples:
-            requests = map(expected.arrays_of, options.hints.samples)
-        else:
-            requests = islice(expected.noise_stream(seed), len(expected.requests) if is_generation else _MOST_REQUESTS)
-            # Plain noise has only the tokens 0 and 1, on which a text model magnifies its roundings many times.
-            is_quantized_text = compiled._signature.is_quantized and bool(expected.table_rows)
-            if compiled.accuracy or is_quantized_text:
-                requests = map(expected.lifelike, requests, repeat(seed))
-            if expected.sizes.decided and not place.worker:
-                requests = _those_that_run(compiled, requests)
-        if is_generation:
-            generation = list(requests)
-            expected = replace(expected, requests=tuple(map(expected.request_of, generation)))
-            if peers and compiled._signature.is_quantized:
-                generation = [_with_real_past(compiled, expected, feeds, seed) for feeds in generation]
-        open_dims = expected.open_dims if is_stream else ()
-
+        requests = _requests(compiled, expected, options, seed, runs_here=not place.worker)
         if place.worker:
-            where = (place.worker, place.options.device, compiled._program, compiled.threads)
-            if not is_stream:
-                return time_on(*where, next(requests), seconds)
-            if is_generation:
-                timed = time_generation_on(*where, generation, expected, seconds)
-            else:
-                timed = time_stream_on(*where, list(islice(requests, _MOST_ON_A_DEVICE)), expected, seconds)
-            return replace(timed, open_dims=open_dims)
+            alone = AloneOnDevice(place.worker, place.options.device, compiled._program, compiled.threads, seconds)
+            return _timed(alone, requests, expected, options)
+
+    if peers and compiled._signature.is_quantized and _is_generation(expected, options):
+        requests = (_with_real_past(compiled, expected, feeds, seed) for feeds in requests)
     with scratch_folder() as folder:
         saved = folder / "model.strop"
         compiled.save(saved)
         original = _file_for_peers(model, compiled, bool(outputs), folder / "model.onnx") if peers else None
         budget = options.tolerance or DEFAULT_TOLERANCE
-        if not is_stream:
-            return compare(saved, original, next(requests), peers, compiled.threads, seconds, budget)
-        files = {STROP: saved}
-        if is_generation:
-            timed = compare_on_generation(
-                files, original, generation, expected, peers, compiled.threads, seconds, budget
-            )
-        else:
-            timed = compare_on_stream(files, original, requests, expected, peers, compiled.threads, seconds, budget)
-        return replace(timed, open_dims=open_dims)
+        side_by_side = SideBySide({STROP: saved}, original, peers, compiled.threads, seconds, budget)
+        return _timed(side_by_side, requests, expected, options)
+
+
+def _timed(
+    engines: SideBySide | AloneOnDevice, requests: Iterator[Feeds], expected: ExpectedSizes, options: Options
+) -> Comparison:
+    """Time the engines in the way that suits the requests."""
+    if options.feeds or not expected.sizes.axes:
+        return engines.repeat(next(requests))
+    if _is_generation(expected, options):
+        generation = list(requests)
+        timed = engines.generation(generation, replace(expected, requests=tuple(map(expected.request_of, generation))))
+    else:
+        timed = engines.stream(requests, expected)
+    return replace(timed, open_dims=expected.open_dims)
+
+
+def _is_generation(expected: ExpectedSizes, options: Options) -> bool:
+    """Whether the requests are a language model's made-up prompts and steps."""
+    return bool(expected.decoder) and not options.has_inputs
+
+
+def _requests(model: Model, expected: ExpectedSizes, options: Options, seed: int, runs_here: bool) -> Iterator[Feeds]:
+    """Return the user's requests, or else noise."""
+    if options.feeds:
+        check_names(options.feeds, model._inputs, model._signature)
+        return iter([{name: options.feeds[name] for name in model._inputs}])
+    if options.hints.samples:
+        return map(expected.arrays_of, options.hints.samples)
+    count = len(expected.requests) if _is_generation(expected, options) else _MOST_REQUESTS
+    noise: Iterator[Feeds] = islice(expected.noise_stream(seed), count)
+    # Plain noise has only the tokens 0 and 1, on which a text model magnifies its roundings many times.
+    is_quantized_text = model._signature.is_quantized and bool(expected.table_rows)
+    if model.accuracy or is_quantized_text:
+        noise = map(expected.lifelike, noise, repeat(seed))
+    return _those_that_run(model, noise) if expected.sizes.decided and runs_here else noise
 
 
 def _with_real_past(model: Model, expected: ExpectedSizes, feeds: Feeds, seed: int) -> Feeds:

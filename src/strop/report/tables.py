@@ -9,7 +9,7 @@ from rich.text import Text
 
 from strop.compiler.limits import Peaks
 from strop.compiler.tolerance import USUAL_METRIC
-from strop.report.peers.bench import Comparison, PeerResult
+from strop.report.peers.comparison import Comparison, PeerResult
 
 
 def thread_range(counts: Sequence[int]) -> str:
