@@ -106,7 +106,6 @@ def compile(
     from strop.api.runnable import is_compiled
     from strop.cli.output import print_json, say, suggest_tolerance
     from strop.codegen.back_ends import target_of
-    from strop.compiler.several_targets import distinct_programs
     from strop.export.library import Library
     from strop.runtime import write_programs
     from strop.runtime.file import LIBRARY_SUFFIXES
@@ -130,22 +129,33 @@ def compile(
     if records_of and len(split_targets(options["target"])) < 2:
         o.last_of("--records-of", records_of, "To use them all, list their targets, as in --target avx2,avx512.")
         records_of = records_of[-1:]
-    is_stored = is_library and is_compiled(model)
-    if is_stored and not (device or records_of):
-        targets = list(map(resolve_target, split_targets(options["target"])))
-    else:
-        each = building_for_each(resolved, device, records_of, options["target"], options["threads"], db)
-        targets = [x.target for x in each]
-    stored = _stored_programs(model, options, resolved, strict, targets) if is_stored else []
-    targets = [target_of(program.manifest) for program in stored] or targets
-    library = Library.plan(output, targets, name, cc, o.input_files([model], options, db)) if is_library else None
-    programs = stored
-    kept: list[_Compiled] = []
-    if not stored:
-        compiled = {x.target: x for x in _compiled_for_each(model, each, db, strict)}
-        distinct = distinct_programs(targets, [x.program for x in compiled.values()])
-        kept = [compiled[target]._replace(program=program) for target, program in distinct.items()]
-        programs = list(distinct.values())
+
+    def planned_library(targets: list["Target"]) -> Library:
+        return Library.plan(output, targets, name, cc, o.input_files([model], options, db))
+
+    def options_of_each_target() -> list["Options"]:
+        return building_for_each(resolved, device, records_of, options["target"], options["threads"], db)
+
+    if is_library and is_compiled(model):
+        wanted = [resolve_target(target) for target in split_targets(options["target"])]
+        if device or records_of:
+            wanted = [own.target for own in options_of_each_target()]
+        programs = _stored_programs(model, options, resolved, strict, wanted)
+        targets = [target_of(program.manifest) for program in programs]
+        converted = planned_library(targets)
+        converted.write(programs, pairs)
+        if as_json:
+            print_json(_summary(output, converted, programs, [], with_targets=len(targets) > 1))
+        else:
+            names = ", ".join(target.full_name for target in targets)
+            say(f"Wrote {_files_of(converted)} for {names} on {targets[0].triple}.")
+        return
+
+    each = options_of_each_target()
+    targets = [own.target for own in each]
+    library = planned_library(targets) if is_library else None
+    kept = _distinct(list(_compiled_for_each(model, each, db, strict)))
+    programs = [one.program for one in kept]
     if library:
         library.write(programs, pairs)
     else:
@@ -154,15 +164,26 @@ def compile(
     if as_json:
         print_json(_summary(output, library, programs, kept, with_targets=len(targets) > 1))
         return
-    files = f"{', '.join(map(str, library.files[:-1]))} and {library.files[-1]}" if library else str(output)
-    if stored:
-        say(f"Wrote {files} for {', '.join(target.full_name for target in targets)} on {targets[0].triple}.")
-        return
-    for one in kept if verbose else ():
-        _list_kernels(one.program, one.choices)
-    _say_written(files, targets, kept)
+    if verbose:
+        for one in kept:
+            _list_kernels(one.program, one.choices)
+    _say_written(_files_of(library) if library else str(output), targets, kept)
     if not resolved.tolerance and not resolved.exact:
         suggest_tolerance(kept[0].model_name, kept[0].declared)
+
+
+def _files_of(library: "Library") -> str:
+    *others, last = map(str, library.files)
+    return f"{', '.join(others)} and {last}"
+
+
+def _distinct(compiled: list[_Compiled]) -> list[_Compiled]:
+    """Leave out each target whose code is that of a lesser one. The best comes first."""
+    from strop.compiler.several_targets import distinct_programs
+
+    by_target = {one.target: one for one in compiled}
+    distinct = distinct_programs(list(by_target), [one.program for one in compiled])
+    return [by_target[target]._replace(program=program) for target, program in distinct.items()]
 
 
 def _summary(
