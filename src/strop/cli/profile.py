@@ -35,15 +35,22 @@ def profile(
     With --json, the main keys are `total_s`, `sum_s` and `kernels`. Each kernel has `name`, `task`, `nodes`, `seconds`,
     `gflops`, `executed_gflops`, `limit_s`, `tuned` and `precision`.
     """
-    from strop.cli.output import counted, print_json, print_table, say, say_open_dims, say_phases
-    from strop.graph.describe import OPEN_MARK_NOTE
-    from strop.report.tables import integer_rates, milliseconds, thread_range
+    from strop.cli.output import print_json, say
 
     seconds = o.parse_duration(time)
     result = strop.profile(model, time=seconds, inputs=inputs, device=device, db=db, **options, seed=seed)
     if as_json:
         print_json(result)
-        return
+    else:
+        _print_kernels(result, verbose)
+        say()
+        _print_summary(result, verbose)
+
+
+def _print_kernels(result: "strop.Profile", verbose: bool) -> None:
+    from strop.cli.output import print_table
+    from strop.report.tables import milliseconds, thread_range
+
     rows: list[tuple[object, ...]] = []
     visited = [kernel for kernel in result.kernels if kernel.calls]
     has_precisions = any(kernel.precision for kernel in visited)
@@ -71,10 +78,16 @@ def profile(
     headings = ["Kernel and its other nodes", "Task", ">ms", *in_phases, ">Share", ">GFLOP/s", ">Of limit"]
     headings += [">Threads", "Tuned"] if has_threads else ["Tuned"]
     print_table([*headings, "Precision"] if has_precisions else headings, rows)
-    say()
+
+
+def _print_summary(result: "strop.Profile", verbose: bool) -> None:
+    from strop.cli.output import counted, say, say_open_dims, say_phases
+    from strop.graph.describe import OPEN_MARK_NOTE
+    from strop.report.tables import integer_rates, milliseconds
+
     say(f"The kernels add up to {milliseconds(result.sum_s)} ms; a whole run takes {milliseconds(result.total_s)} ms.")
-    if len(visited) < len(result.kernels):
-        left_out = counted(len(result.kernels) - len(visited), "more kernel")
+    if unvisited := sum(not kernel.calls for kernel in result.kernels):
+        left_out = counted(unvisited, "more kernel")
         say(f"No request reached {left_out}, in branches and loops. --inputs FOLDER gives requests of your own.")
     if result.requests:
         times = [request.seconds for request in result.requests]
