@@ -10,7 +10,8 @@ import numpy as np
 from strop.codegen.cpu.loaded import NativeProgram
 from strop.compiler.build import BuiltKernel
 from strop.compiler.driver import build_all, plan_on_record
-from strop.compiler.expected import SizeHints, expected_of_program
+from strop.compiler.expected import SizeHints
+from strop.compiler.expecting import expected_of_program
 from strop.compiler.link import link
 from strop.compiler.prepare import Options, Prepared
 from strop.graph.kernels import Kernel

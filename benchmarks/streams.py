@@ -36,7 +36,8 @@ from speed_tables import speed_tables
 from speeds import TUNED, UNTUNED, Speeds, speeds_of_comparison
 
 import strop
-from strop.compiler.expected import ExpectedSizes, SizeHints, expected_of_program
+from strop.compiler.expected import ExpectedSizes, SizeHints
+from strop.compiler.expecting import expected_of_program
 from strop.compiler.samples import Feeds, Sample, read_arrays, request_files
 from strop.compiler.size_ranges import draw_requests
 from strop.ir.substitution import at_sizes

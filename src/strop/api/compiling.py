@@ -13,7 +13,8 @@ from strop.api.fleet import RecordsOf, building_for_each, first_target
 from strop.api.models import ExampleInputs, TorchModel, as_source
 from strop.codegen.program import Program
 from strop.compiler.driver import compile_model, compile_prepared
-from strop.compiler.expected import SizeHints, expected_of_program
+from strop.compiler.expected import SizeHints
+from strop.compiler.expecting import expected_of_program
 from strop.compiler.prepare import Dims, Names, Options, Prepared, Shapes, prepare, prepare_open
 from strop.compiler.program_cache import MANY_OBJECTS, ProgramCache
 from strop.compiler.samples import Inputs

@@ -9,7 +9,8 @@ from strop.codegen.back_ends import target_of
 from strop.codegen.feeds import fits_shape, shape_text
 from strop.codegen.program import Accuracy
 from strop.compiler.driver import compile_prepared
-from strop.compiler.expected import ExpectedSizes, SizeHints, expected_of_program
+from strop.compiler.expected import ExpectedSizes, SizeHints
+from strop.compiler.expecting import expected_of_program
 from strop.compiler.prepare import Options, prepare
 from strop.errors import InputError, Listing
 from strop.frontends.binding import SOLE_INPUT

@@ -11,7 +11,8 @@ import numpy as np
 
 from strop.codegen.back_ends import back_end_of
 from strop.codegen.program import Signature
-from strop.compiler.expected import ExpectedSizes, SizeHints, expected_sizes
+from strop.compiler.expected import ExpectedSizes, SizeHints
+from strop.compiler.expecting import expected_sizes
 from strop.compiler.offers import Offers, forced_precisions, has_narrow_kernels, offers_of
 from strop.compiler.samples import Feeds, Inputs, read_inputs, shape_of_input
 from strop.compiler.tolerance import Tolerance
