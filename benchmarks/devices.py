@@ -50,7 +50,7 @@ class Simulated:
                 self.sleep(self.seconds / 2)
                 workload, schedule, built = args
                 self.estimates[built.digest] = schedule.estimate(workload) / CYCLES_PER_SECOND
-                return kernels.Verdict(0, "")
+                return kernels.KernelVerdict(0, "")
             case kernels.time_kernels:
                 self.sleep(self.seconds / 2 * len(args[1]))
                 return [self.true_seconds(built.digest) * random.lognormvariate(0, NOISE) for built in args[1]]

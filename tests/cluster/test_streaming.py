@@ -45,7 +45,9 @@ class StandIn:
                 self.meeting, _ = None, self.meeting.wait(30)
             self.timed.append([built.digest for built in args[1]])
             return [1e-3 + 1e-6 * sum(built.digest.encode()) for built in args[1]]
-        return {kernels.verify: kernels.Verdict(0, ""), measure_peaks: Peaks(1e11, 1e11, 1e11, 1e10)}.get(function)
+        return {kernels.verify: kernels.KernelVerdict(0, ""), measure_peaks: Peaks(1e11, 1e11, 1e11, 1e10)}.get(
+            function
+        )
 
     def interrupt(self):
         pass

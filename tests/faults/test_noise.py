@@ -28,7 +28,9 @@ def device(monkeypatch):
                 self.rounds.append(codes := [built.digest for built in args[1]])
                 slowness = self.slowness(len(self.rounds) - 1)
                 return [(1 + zlib.crc32(code.encode()) % 100 / 100) * 1e-3 * slowness for code in codes]
-            return {kernels.verify: kernels.Verdict(0, ""), measure_peaks: Peaks(1e11, 1e11, 1e11, 1e10)}.get(function)
+            return {kernels.verify: kernels.KernelVerdict(0, ""), measure_peaks: Peaks(1e11, 1e11, 1e11, 1e10)}.get(
+                function
+            )
 
         close = interrupt = renew_if_worn = lambda self: None
 

@@ -132,7 +132,7 @@ def verify(device: Caller, round: Round, outcome: Outcome) -> None:
         outcome.is_verified = True
 
 
-def _verdict(device: Caller, round: Round, outcome: Outcome, values: SymbolValues) -> kernels.Verdict:
+def _verdict(device: Caller, round: Round, outcome: Outcome, values: SymbolValues) -> kernels.KernelVerdict:
     assert outcome.built
     point = round.workload.checked_points[values]
     try:

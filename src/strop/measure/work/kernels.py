@@ -31,7 +31,7 @@ _oracles: LRUCache[Variant, list[Oracle]] = LRUCache(_ORACLE_BYTES, _cached_size
 
 
 @dataclass(frozen=True)
-class Verdict:
+class KernelVerdict:
     error: float
     fault: str  # empty if the output was right
 
@@ -78,7 +78,7 @@ def forget_oracles() -> None:
     _packed.cache_clear()
 
 
-def verify(workload: Workload, schedule: Schedule, built: BuiltKernel) -> Verdict:
+def verify(workload: Workload, schedule: Schedule, built: BuiltKernel) -> KernelVerdict:
     """Return the first fault on any draw of inputs, or else the largest error."""
     error = 0.0
     for draw in range(len(_oracles[workload.variant])):
@@ -86,10 +86,10 @@ def verify(workload: Workload, schedule: Schedule, built: BuiltKernel) -> Verdic
         if verdict.fault:
             return verdict
         error = max(error, verdict.error)
-    return Verdict(error, "")
+    return KernelVerdict(error, "")
 
 
-def _verify_draw(workload: Workload, schedule: Schedule, built: BuiltKernel, draw: int) -> Verdict:
+def _verify_draw(workload: Workload, schedule: Schedule, built: BuiltKernel, draw: int) -> KernelVerdict:
     oracle = _oracles[workload.variant][draw]
     packed = {at: _packed(workload.variant, draw, at, packing) for at, packing in built.packings.items()}
     inputs = [packed.get(at, buffer) for at, buffer in enumerate(oracle.inputs)]
@@ -97,7 +97,7 @@ def _verify_draw(workload: Workload, schedule: Schedule, built: BuiltKernel, dra
     error, fault = oracle.judge(max(_TOLERANCE * schedule.error(workload), _LEAST_TOLERANCE))
     if is_overrun:
         fault = f"it wrote outside its {back_end_of(workload.target).watched_memory}"
-    return Verdict(error, fault)
+    return KernelVerdict(error, fault)
 
 
 def time_kernels(workload: Workload, kernels: Sequence[BuiltKernel], timer: Timer) -> list[float]:

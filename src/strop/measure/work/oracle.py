@@ -16,9 +16,9 @@ from strop.ir.evaluate import evaluate
 from strop.ir.loops import Array
 from strop.ir.rewrite import dependencies
 from strop.ir.tensor import Tensor
-from strop.measure.work.calibration import Calibration, quantized_input
 from strop.measure.work.integers import SMALL, safe_magnitudes, small_integers, wide_integers
 from strop.measure.work.packed import packed_input
+from strop.measure.work.quantized_inputs import ScaleFitter, quantized_input
 from strop.measure.work.roundings import Roundings, has_roundings
 from strop.ops import Conv, ConvTranspose, MatMul
 from strop.ops.attention import Attention, AttentionWeights
@@ -68,9 +68,9 @@ class Oracle:
             buffer.write(rounded_to(narrow, values) if narrow else values)
         known: dict[Tensor, Array] = {}
         if self.is_quantized:
-            calibration = Calibration(dict(zip(placeholders, self.inputs)), random)
-            calibration.run(self._final)
-            known = calibration.values
+            fitter = ScaleFitter(dict(zip(placeholders, self.inputs)), random)
+            fitter.run(self._final)
+            known = fitter.values
         for buffer in self.inputs:
             buffer.frozen()
         self.output = GuardedTensor(variant.output)

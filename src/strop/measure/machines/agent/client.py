@@ -14,7 +14,7 @@ import numpy as np
 from strop.ir.host import OUT_OF_MEMORY
 from strop.ir.loops import Array
 from strop.measure.machines.agent import protocol
-from strop.measure.machines.agent.protocol import REPLY, REQUEST, ReplyStatus, Request
+from strop.measure.machines.agent.protocol import REPLY, REQUEST, ReplyStatus, RequestKind
 from strop.measure.process import CallFailed, Crashed, DeviceLost, OutOfMemory, TimedOut
 from strop.system.pipes import Broken, Link
 
@@ -74,13 +74,15 @@ class Agent:
         self._released: list[int] = []
         self._awaited: list[tuple[RunRequest, float]] = []
 
-    def _send(self, kind: Request, block: int = 0, a: int = 0, b: int = 0, payload: bytes | memoryview = b"") -> None:
+    def _send(
+        self, kind: RequestKind, block: int = 0, a: int = 0, b: int = 0, payload: bytes | memoryview = b""
+    ) -> None:
         self.link.send(REQUEST.pack(kind, block, a, b), payload)
 
     def describe(self, paths: Sequence[str]) -> tuple[str, dict[str, str]]:
         """Return what the processor says of itself, and the text of those files."""
         payload = b"".join(path.encode() + b"\0" for path in paths)
-        self._send(Request.DESCRIBE, a=len(payload), payload=payload)
+        self._send(RequestKind.DESCRIBE, a=len(payload), payload=payload)
         _, size = self._reply(_SILENCE)
         processor, *texts = self.link.receive(size, _SILENCE).decode(errors="replace").split("\0")
         return processor, {path: text.strip() for path, text in zip(paths, texts)}
@@ -88,7 +90,7 @@ class Agent:
     def _free_released(self) -> None:
         while self._released:
             self._unused.append(self._released.pop())
-            self._send(Request.UNMAP, self._unused[-1])
+            self._send(RequestKind.UNMAP, self._unused[-1])
 
     def allocate(self, size: int, is_guarded: bool = False) -> DeviceBlock:
         self._free_released()
@@ -96,27 +98,27 @@ class Agent:
             raise MemoryError("the agent has no block left")
         block = DeviceBlock(self._unused.pop(), size)
         weakref.finalize(block, self._released.append, block.number).atexit = False
-        self._send(Request.MAP, block.number, size, is_guarded)
+        self._send(RequestKind.MAP, block.number, size, is_guarded)
         return block
 
     def write(self, block: DeviceBlock, contents: Array) -> DeviceBlock:
         """The contents are not copied, and must stay as they are until `results`."""
-        self._send(Request.WRITE, block.number, 0, contents.nbytes, contents.reshape(-1).view(np.uint8).data)
+        self._send(RequestKind.WRITE, block.number, 0, contents.nbytes, contents.reshape(-1).view(np.uint8).data)
         return block
 
     def fill(self, block: DeviceBlock, pattern: bytes) -> DeviceBlock:
-        self._send(Request.FILL, block.number, len(pattern), payload=pattern)
+        self._send(RequestKind.FILL, block.number, len(pattern), payload=pattern)
         return block
 
     def freeze(self, block: DeviceBlock, is_code: bool = False) -> DeviceBlock:
-        self._send(Request.PROTECT, block.number, is_code)
+        self._send(RequestKind.PROTECT, block.number, is_code)
         return block
 
     def start_pool(self, threads: int, processors: Sequence[int]) -> None:
         """From now on, the agent and its pool keep to the processors of these numbers."""
         words = max(processors, default=0) // 64 + 1
         mask = sum(1 << number for number in processors).to_bytes(8 * words, "little")
-        self._send(Request.POOL, a=len(mask), b=threads, payload=mask)
+        self._send(RequestKind.POOL, a=len(mask), b=threads, payload=mask)
 
     def submit(self, run: RunRequest, limit: float) -> None:
         """The agent ends a run that takes more than `limit` seconds."""
@@ -128,7 +130,7 @@ class Agent:
         lists = (run.buffers, run.dims, run.fetched, run.margins)
         words = [*flat([run.main]), int(limit * 1e6), int(run.warm_up * 1e9), run.laps, run.kernels, *map(len, lists)]
         words += chain(flat(run.buffers), run.dims, flat(run.fetched), flat(run.margins))
-        self._send(Request.RUN, a=8 * len(words), payload=np.array(words, "<i8").tobytes())
+        self._send(RequestKind.RUN, a=8 * len(words), payload=np.array(words, "<i8").tobytes())
         self._awaited.append((run, limit))
 
     def results(self) -> list[RunResult]:
@@ -145,13 +147,13 @@ class Agent:
             if results[-1].status == OUT_OF_MEMORY:
                 failures.append(OutOfMemory(_TOO_LITTLE_MEMORY))
         if failures:
-            self._send(Request.RESET)
+            self._send(RequestKind.RESET)
             raise failures[0]
         return results
 
     def read_buffer(self, number: int, size: int) -> Array:
         """Return the first bytes of one of the last run's buffers, at the address that the run has left there."""
-        self._send(Request.READ_BUFFER, number, size)
+        self._send(RequestKind.READ_BUFFER, number, size)
         if self._reply(_SILENCE) != (ReplyStatus.DONE, size):
             raise self._garbled()
         return np.frombuffer(self.link.receive(size, _SILENCE), np.uint8)

@@ -11,7 +11,7 @@ MOST_BLOCKS = 1 << 14
 EXIT_NO_MEMORY = 71
 
 
-class Request(IntEnum):
+class RequestKind(IntEnum):
     DESCRIBE = 0  # a: the payload's size
     MAP = 1  # a: size; b: whether it is guarded
     UNMAP = 2

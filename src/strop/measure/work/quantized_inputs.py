@@ -63,7 +63,7 @@ def _position_in_operator(variant: Variant, number: int) -> int | None:
     return next((own.index(number) for own in operands if number in own), None)
 
 
-class Calibration:
+class ScaleFitter:
     """Follows a definition from its inputs on, and rewrites each scale and bias once it knows what they meet.
 
     - A bias takes the mean of the sums away, and is of the size of what remains.
