@@ -169,9 +169,8 @@ def _expected_errors(
         steps_without_highest = by_channel(x, {root: blend.of(own[0]) for root, own in needed.items()})
         cut = UINT8.max * np.maximum(highest - headrooms * steps_without_highest, 0)
         of_inputs = uniform * active * (headrooms * steps) ** 2 + cut_costs * cut**2
-        scales = (largest * steps.astype(np.float32).reshape(product.groups, 1, -1)).max(2).astype(
-            np.float64
-        ) / INT8.max
+        grouped_steps = steps.astype(np.float32).reshape(product.groups, 1, -1)
+        scales = (largest * grouped_steps).max(2).astype(np.float64) / INT8.max
         energies = product.taps * (mean_squares / steps**2).reshape(product.groups, -1).sum(1, keepdims=True)
         of_weights = _WEIGHTS_SHARE * uniform * (scales**2 * energies).sum()
         errors.append(of_inputs @ importance + of_weights)

@@ -67,7 +67,9 @@ def _arm_features(registers: Registers) -> frozenset[str]:
 def _x86_name(registers: Registers) -> str:
     brand = b"".join(struct.pack("<4I", *registers[f"cpuid8000000{leaf}.0"]) for leaf in (2, 3, 4))
     signature = registers["cpuid1.0"][0]
-    family, model = (signature >> 8 & 15) + (signature >> 20 & 255), signature >> 4 & 15 | signature >> 12 & 240
+    # Each has a basic field of four bits, and an extended one.
+    family = (signature >> 8 & 0xF) + (signature >> 20 & 0xFF)
+    model = (signature >> 4 & 0xF) + 16 * (signature >> 16 & 0xF)
     words = brand.partition(b"\0")[0].decode(errors="replace").split() or ["x86-64"]
     return f"{' '.join(words)} (family {family}, model {model})"
 

@@ -137,26 +137,24 @@ class RemoteMachine:
         self._memory = None
 
     def _connected(self) -> _DeviceMemory:
-        spec = self._address.spec
+        """Log in if need be. Only a device that has been met before gets several attempts."""
+        if self._memory:
+            return self._memory
         cause = ""
-        for pause in () if self._memory else _PAUSES if self._facts else (0,):
+        for pause in _PAUSES if self._facts else (0,):
             self._on_wait(pause)
             time.sleep(pause)
             try:
-                self._log_in()
-                break
+                return self._log_in()
             except Broken as failure:
                 cause = explained(self._address, failure)
             except StropError as error:
                 cause = str(error)
                 break
-        if not self._memory:
-            raise DeviceLost(
-                f"lost {spec} and cannot reconnect: {cause}" if self._facts else f"cannot use {spec}: {cause}"
-            )
-        return self._memory
+        spec = self._address.spec
+        raise DeviceLost(f"lost {spec} and cannot reconnect: {cause}" if self._facts else f"cannot use {spec}: {cause}")
 
-    def _log_in(self) -> None:
+    def _log_in(self) -> _DeviceMemory:
         architecture = self._facts.architecture if self._facts else self._architecture
         memory = _DeviceMemory(launch(self._address, architecture, lambda seconds: self._on_wait(seconds)))
         facts = ask_facts(memory.agent, self._address)
@@ -166,6 +164,7 @@ class RemoteMachine:
         memory.processors = facts.processors
         self._memory = memory
         self._facts = facts
+        return memory
 
     @contextmanager
     def session(self) -> Iterator[_DeviceMemory]:
