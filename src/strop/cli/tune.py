@@ -207,8 +207,9 @@ def tune(
         print_json(result)
     else:
         _print_result(result, verbose)
-        for model in result.models if not options["tolerance"] and not options["exact"] else ():
-            suggest_tolerance(model.name, model.declared)
+        if not options["tolerance"] and not options["exact"]:
+            for model in result.models:
+                suggest_tolerance(model.name, model.declared)
     exit_if_any_failed(result.failures)
 
 

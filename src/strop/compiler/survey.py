@@ -98,21 +98,26 @@ def survey(
         raise InputError(f"no source could be used:\n{each}").quoting(each, *errors)
     if not result.sources:
         raise InputError("no source was given. Give a model.")
-    for name in options.binding.shapes:
-        if not any(name in info.binding.shapes for info in result.sources):
-            named = f" {name!r}" if name else ""
-            warnings.warn(f"no model has an open input{named}, so its shape was not used.", stacklevel=3)
-    for name in options.binding.dims:
-        if not any(name in info.binding.dims for info in result.sources):
-            warnings.warn(f"no model has an open dimension {name!r}, so its size was not used.", stacklevel=3)
-    for name in options.hints.ranges:
-        if not any(name in info.hints.ranges for info in result.sources):
-            warnings.warn(f"no model has an open dimension {name!r}, so its range was not used.", stacklevel=3)
-    if options.hints.samples and not any(info.hints.samples for info in result.sources):
-        warnings.warn("no model takes the inputs of the sample requests, so they were not used.", stacklevel=3)
+    _warn_of_unused(options, result.sources)
     for failure, cause in zip(result.failures, errors):
         warnings.warn(f"{failure.source} was left out: {cause}", stacklevel=3)
     return result
+
+
+def _warn_of_unused(options: Options, sources: Sequence[SourceInfo]) -> None:
+    """Name each shape, size, range or set of samples that no model has taken."""
+    for name in options.binding.shapes:
+        if not any(name in info.binding.shapes for info in sources):
+            named = f" {name!r}" if name else ""
+            warnings.warn(f"no model has an open input{named}, so its shape was not used.", stacklevel=4)
+    for name in options.binding.dims:
+        if not any(name in info.binding.dims for info in sources):
+            warnings.warn(f"no model has an open dimension {name!r}, so its size was not used.", stacklevel=4)
+    for name in options.hints.ranges:
+        if not any(name in info.hints.ranges for info in sources):
+            warnings.warn(f"no model has an open dimension {name!r}, so its range was not used.", stacklevel=4)
+    if options.hints.samples and not any(info.hints.samples for info in sources):
+        warnings.warn("no model takes the inputs of the sample requests, so they were not used.", stacklevel=4)
 
 
 def label_of(source: TaskSource) -> str:

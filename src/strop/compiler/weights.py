@@ -4,6 +4,7 @@ import hashlib
 import weakref
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 
 import numpy as np
 from cachetools import LRUCache
@@ -65,9 +66,9 @@ class PackedWeights:
 
 def pack(weights: Sequence[Weight], packed: PackedWeights | None = None) -> tuple[Array, list[Array]]:
     """One block, and each weight's part of it. They keep their order, so that a run streams through them."""
-    block, parts, start = allocate(sum(weight.nbytes for weight in weights)), [], 0
-    for weight in weights:
-        parts.append(block[start : (start := start + weight.nbytes)])
+    edges = list(accumulate((weight.nbytes for weight in weights), initial=0))
+    block = allocate(edges[-1])
+    parts = [block[start:end] for start, end in pairwise(edges)]
     # Packing a weight takes a few temporary copies of it, and the block takes memory only as it is filled.
     # So the largest go first, while there is most room.
     for weight, part in sorted(zip(weights, parts), key=lambda pair: pair[1].size, reverse=True):

@@ -211,18 +211,24 @@ class TuningRun:
             if time.monotonic() > self._budget.end:
                 self._budget.refuse_check(source, "the time ran out first")
                 continue
-            with _warning_of_failure(f"the precisions of {source.name} were not chosen", fatal=PluginError):
-                model = self._model_of(source)
-                model = self._precisions.choose(source, model, self._requests(source, model), len(models) - done)
-                self._find_layouts(source, model)
-                self._only_model = self._only_model and model
-                continue
-            self._budget.refuse_check(source, "the run failed")
+            if not self._choose_precisions_of(source, models_left=len(models) - done):
+                self._budget.refuse_check(source, "the run failed")
         self._spent["precisions"] = self._clock_outside_loop() - start
         catalog = Catalog()
         for source in self._sources:
             catalog.merge(source.catalog)
         return catalog
+
+    def _choose_precisions_of(self, source: TunedSource, models_left: int) -> bool:
+        """Return whether that succeeded."""
+        with _warning_of_failure(f"the precisions of {source.name} were not chosen", fatal=PluginError):
+            model = self._model_of(source)
+            model = self._precisions.choose(source, model, self._requests(source, model), models_left)
+            self._find_layouts(source, model)
+            if self._only_model:
+                self._only_model = model
+            return True
+        return False
 
     # Searching
 
