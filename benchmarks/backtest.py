@@ -30,8 +30,9 @@ from msgspec import Struct
 
 import strop
 from strop.compiler.limits import need_integer_peaks
+from strop.compiler.options import Options
 from strop.compiler.plan import choose_plan
-from strop.compiler.prepare import Options, prepare
+from strop.compiler.prepare import prepare
 from strop.graph.catalog import Catalog
 from strop.ir.loops import Array
 from strop.measure.labs.local import LocalLab

@@ -31,8 +31,9 @@ from strop.codegen.gpu.drivers.opening import driver_of
 from strop.codegen.gpu.regions import uploaded
 from strop.compiler.accuracy import BUDGET, relative_error
 from strop.compiler.build import build
+from strop.compiler.options import Options
 from strop.compiler.plan import choose_plan
-from strop.compiler.prepare import Options, prepare
+from strop.compiler.prepare import prepare
 from strop.errors import InputError, StropError
 from strop.ir.loops import Array
 from strop.records.exchange import open_records

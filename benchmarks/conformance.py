@@ -43,7 +43,7 @@ from onnx.reference import ReferenceEvaluator
 import strop.backend
 from strop.codegen.interface import DriverError
 from strop.compiler.driver import compile_model
-from strop.compiler.prepare import Options
+from strop.compiler.options import Options
 from strop.errors import OpenSizeError
 from strop.frontends.onnx import Binding, read_model
 from strop.frontends.onnx.structured import declared_structure

@@ -19,7 +19,7 @@ import strop
 from strop.api.tasks import as_sources
 from strop.compiler.build import BuiltKernel
 from strop.compiler.limits import Peaks
-from strop.compiler.prepare import Options
+from strop.compiler.options import Options
 from strop.measure.labs.remote import RemoteLab, builders_for
 from strop.measure.process import Worker
 from strop.measure.work import kernels

@@ -27,7 +27,8 @@ from spaces import Recording
 from strop.codegen import space as spaces
 from strop.codegen.space import Space, default_schedule
 from strop.compiler.build import build
-from strop.compiler.prepare import Options, prepare
+from strop.compiler.options import Options
+from strop.compiler.prepare import prepare
 from strop.errors import StropError
 from strop.frontends.onnx import Source
 from strop.graph.catalog import ModelTraits

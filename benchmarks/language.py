@@ -38,7 +38,8 @@ from speeds import GENAI, LLAMA, ONNX_RUNTIME, UNTUNED, Speeds, in_turns, speeds
 
 import strop
 from strop.compiler.accuracy import BUDGET, relative_error
-from strop.compiler.prepare import Options, prepare
+from strop.compiler.options import Options
+from strop.compiler.prepare import prepare
 from strop.frontends.onnx.source import load_source
 from strop.ir.loops import Array
 from strop.ir.substitution import at_sizes

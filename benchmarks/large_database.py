@@ -24,7 +24,8 @@ import msgspec
 import strop
 from strop.codegen.space import Space, is_tunable
 from strop.compiler.build import generator_digest
-from strop.compiler.prepare import Options, prepare, timing_of
+from strop.compiler.options import Options, timing_of
+from strop.compiler.prepare import prepare
 from strop.graph.catalog import ModelTraits
 from strop.graph.task import Json, Variant
 from strop.records import Measurement, RecordStore, StoredPlan, Trial

@@ -16,8 +16,9 @@ from strop.codegen.space import Space
 from strop.compiler.accuracy import seeded_inputs
 from strop.compiler.choice import Choice, choose, fastest_first
 from strop.compiler.driver import compile_plan
+from strop.compiler.options import Options
 from strop.compiler.plan import Plan, choose_joints, choose_plan
-from strop.compiler.prepare import Options, Prepared, prepare
+from strop.compiler.prepare import Prepared, prepare
 from strop.records import RecordStore
 from strop.records.exchange import open_records
 from strop.runtime import Model

@@ -18,7 +18,7 @@ from devices import Simulated
 import strop
 from strop.api.extensions.knobs import with_space
 from strop.api.tasks import as_sources
-from strop.compiler.prepare import Options
+from strop.compiler.options import Options
 from strop.measure.labs.remote import RemoteLab
 from strop.records.exchange import open_to_write
 from strop.tuning.run import TuningRun

@@ -33,7 +33,8 @@ from markdown_tables import hardware, heading, row
 
 from strop.codegen.program import KernelCall
 from strop.compiler.driver import model_on_record
-from strop.compiler.prepare import Options, Prepared, prepare
+from strop.compiler.options import Options
+from strop.compiler.prepare import Prepared, prepare
 from strop.compiler.tolerance import Tolerance
 from strop.ir.loops import Array
 from strop.runtime import Model

@@ -13,7 +13,8 @@ from strop.compiler.driver import build_all, plan_on_record
 from strop.compiler.expected import SizeHints
 from strop.compiler.expecting import expected_of_program
 from strop.compiler.link import link
-from strop.compiler.prepare import Options, Prepared
+from strop.compiler.options import Options
+from strop.compiler.prepare import Prepared
 from strop.graph.kernels import Kernel
 from strop.graph.open_sizes import OpenSizes, SymbolValues
 from strop.ir.loops import Array

@@ -18,7 +18,7 @@ import numpy as np
 from spaces import RecordedSpace, Recording
 
 from strop.codegen.space import Space
-from strop.compiler.prepare import Options
+from strop.compiler.options import Options
 from strop.graph.standard import make_task, standard_variant
 from strop.ir.tensor import TensorType
 from strop.measure.labs.local import LocalLab

@@ -22,7 +22,8 @@ MODELS = ["zoo:resnet18", "zoo:mobilenet_v2", "zoo:unet", "zoo:spectrogram"]
 
 def digests(models: list[str], targets: list[str], draws: int) -> Iterator[tuple[str, str]]:
     from strop.compiler.build import code_digest
-    from strop.compiler.prepare import Options, prepare
+    from strop.compiler.options import Options
+    from strop.compiler.prepare import prepare
     from strop.extend import Space
     from strop.graph.catalog import ModelTraits
 

@@ -4,7 +4,8 @@ import numpy as np
 from frontends.support import make_model
 from onnx import helper
 
-from strop.compiler.prepare import Options, prepare
+from strop.compiler.options import Options
+from strop.compiler.prepare import prepare
 
 MICROSOFT = {"MatMulNBits", "MatMulBnb4", "GatherBlockQuantized", "SkipSimplifiedLayerNormalization"}
 

@@ -17,8 +17,9 @@ from strop.codegen.space import Space
 from strop.compiler.build import generator_digest
 from strop.compiler.driver import build_all
 from strop.compiler.lifelike import lifelike
+from strop.compiler.options import Options
 from strop.compiler.plan import choose_plan, to_stored
-from strop.compiler.prepare import Options, prepare
+from strop.compiler.prepare import prepare
 from strop.compiler.tolerance import Tolerance
 from strop.records import Measurement, RecordStore, Trial
 from strop.records.types import FrontPoint, PrecisionCost, PrecisionFindings

@@ -14,7 +14,8 @@ from typer.testing import CliRunner
 import strop
 from strop.cli import app
 from strop.cli.options import parse_dims
-from strop.compiler.prepare import Options, prepare
+from strop.compiler.options import Options
+from strop.compiler.prepare import prepare
 
 pytestmark = pytest.mark.system
 

@@ -11,7 +11,7 @@ import strop
 from strop.api.tasks import as_sources
 from strop.compiler.build import BuiltKernel
 from strop.compiler.limits import Peaks
-from strop.compiler.prepare import Options
+from strop.compiler.options import Options
 from strop.measure import trial as steps
 from strop.measure.labs.remote import RemoteLab
 from strop.measure.machine_lock import MachineLock

@@ -14,7 +14,8 @@ from templates import cases, integer_cases, reference
 import strop
 from strop.compiler.build import build
 from strop.compiler.driver import compile_prepared
-from strop.compiler.prepare import Options, prepare_open
+from strop.compiler.options import Options
+from strop.compiler.prepare import prepare_open
 from strop.targets import TARGETS, resolve_target
 from strop.templates import Workload
 

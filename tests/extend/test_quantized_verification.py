@@ -8,7 +8,8 @@ from quantized_models import QuantizedNetwork
 
 from strop.codegen.space import default_schedule
 from strop.compiler.build import build
-from strop.compiler.prepare import Options, prepare
+from strop.compiler.options import Options
+from strop.compiler.prepare import prepare
 from strop.graph.task import Operand, Task, Variant
 from strop.ir.dtypes import BYTE_TABLE
 from strop.ir.tensor import TensorType

@@ -11,7 +11,8 @@ from frontends.support import assert_same, floats, run_onnxruntime
 import strop
 from strop import extend
 from strop.codegen.cpu import dims
-from strop.compiler.prepare import Options, prepare
+from strop.compiler.options import Options
+from strop.compiler.prepare import prepare
 from strop.graph.flow import BranchStep, LoopStep, ReadStep, all_steps
 
 pytestmark = pytest.mark.filterwarnings("error")  # one program must serve every input

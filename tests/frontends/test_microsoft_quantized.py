@@ -9,7 +9,8 @@ from frontends.test_quantization import codes, scales
 from onnx import helper
 
 import strop
-from strop.compiler.prepare import Options, prepare
+from strop.compiler.options import Options
+from strop.compiler.prepare import prepare
 from strop.ops.recurrent import IntegerLstm
 from strop.targets import can_run, resolve_target
 from strop.templates import Workload

@@ -6,7 +6,8 @@ from frontends.support import assert_same, floats, make_model, one_node, run_onn
 from onnx import helper
 
 import strop
-from strop.compiler.prepare import Options, prepare
+from strop.compiler.options import Options
+from strop.compiler.prepare import prepare
 
 X = floats(2, 6, 21)
 SCALE = np.float32(0.02)

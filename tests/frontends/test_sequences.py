@@ -11,7 +11,8 @@ from draws import draws
 from frontends.support import assert_same, floats, onnxruntime, run_onnxruntime
 
 import strop
-from strop.compiler.prepare import Options, prepare
+from strop.compiler.options import Options
+from strop.compiler.prepare import prepare
 from strop.graph.flow import STRAIGHT, LoopStep, all_steps
 
 CONSTANTS = """<int64 zero = {0}, int64 one = {1}, int64 two = {2}, int64 last = {-1}, bool yes = {1}, float none = {0},

@@ -19,8 +19,9 @@ from strop.codegen.gpu.drivers.bindings import Separator
 from strop.codegen.gpu.drivers.opening import driver_of
 from strop.codegen.space import default_schedule
 from strop.compiler.driver import compile_plan
+from strop.compiler.options import Options
 from strop.compiler.plan import Plan
-from strop.compiler.prepare import Options, prepare
+from strop.compiler.prepare import prepare
 from strop.runtime import Model
 
 pytestmark = pytest.mark.system

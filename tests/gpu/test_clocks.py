@@ -10,7 +10,8 @@ from strop.codegen.gpu.drivers.driver import Batch
 from strop.codegen.gpu.drivers.opening import driver_of
 from strop.codegen.space import default_schedule
 from strop.compiler.build import build
-from strop.compiler.prepare import Options, prepare
+from strop.compiler.options import Options
+from strop.compiler.prepare import prepare
 from strop.measure.work.stopwatch import Timer, time_together
 from strop.runtime.model import time_kernels
 

@@ -19,7 +19,7 @@ from strop.codegen.gpu.back_end import GpuBackEnd
 from strop.codegen.gpu.regions import ByteRange, pieces
 from strop.compiler.arena import Lifetime, allocate_arena
 from strop.compiler.driver import compile_model
-from strop.compiler.prepare import Options
+from strop.compiler.options import Options
 from strop.runtime import Model, read_program, write_programs
 from strop.targets import host_gpus
 

@@ -7,7 +7,8 @@ from gpu.harness import each_api, target_for
 from onnx import helper
 
 import strop
-from strop.compiler.prepare import Options, prepare
+from strop.compiler.options import Options
+from strop.compiler.prepare import prepare
 
 pytestmark = pytest.mark.system
 RANDOM = np.random.default_rng(0)

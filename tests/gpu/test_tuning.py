@@ -14,7 +14,8 @@ import strop
 from strop import extend
 from strop.codegen.interface import DriverError
 from strop.codegen.space import Space
-from strop.compiler.prepare import Options, prepare
+from strop.compiler.options import Options
+from strop.compiler.prepare import prepare
 from strop.measure.process import Crashed, Worker
 from strop.records.exchange import open_records, open_to_write
 from strop.targets import Device

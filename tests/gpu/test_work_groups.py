@@ -12,7 +12,8 @@ from strop.codegen.gpu.drivers.opening import driver_of
 from strop.codegen.gpu.shader import stages_of
 from strop.codegen.space import default_schedule
 from strop.compiler.build import build
-from strop.compiler.prepare import Options, prepare
+from strop.compiler.options import Options
+from strop.compiler.prepare import prepare
 from strop.measure.process import Raised
 from strop.measure.sent_graphs import GraphSender
 from strop.measure.trial import Outcome, Round, build_round, measure_round

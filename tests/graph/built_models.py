@@ -3,7 +3,7 @@
 import numpy as np
 
 from strop.compiler.driver import compile_model
-from strop.compiler.prepare import Options
+from strop.compiler.options import Options
 from strop.frontends.custom.language import compute, maximum
 from strop.frontends.custom.tracing import Tracer
 from strop.graph.builder import GraphBuilder

@@ -9,7 +9,8 @@ import pytest
 from graph.built_models import TOKENS, WORDS, compile_graph, decoder
 
 import strop
-from strop.compiler.prepare import Options, prepare
+from strop.compiler.options import Options
+from strop.compiler.prepare import prepare
 from strop.graph.builder import GraphBuilder, ModelValue
 from strop.graph.composites.einsum import einsum
 from strop.graph.composites.quantization import dequantize

@@ -14,7 +14,8 @@ from onnx import TensorProto, helper
 import strop
 from strop.codegen.space import default_schedule
 from strop.compiler.build import build
-from strop.compiler.prepare import Options, prepare
+from strop.compiler.options import Options
+from strop.compiler.prepare import prepare
 from strop.graph.pipeline import ResolvedPipeline
 from strop.graph.symbols import with_own_symbols
 from strop.graph.task import Operand, Task, Variant

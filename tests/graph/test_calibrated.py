@@ -16,8 +16,9 @@ from onnx import TensorProto
 
 import strop
 from strop.compiler.driver import build_all
+from strop.compiler.options import Options
 from strop.compiler.plan import choose_plan, to_stored
-from strop.compiler.prepare import Options, prepare
+from strop.compiler.prepare import prepare
 from strop.compiler.tolerance import Tolerance
 from strop.measure.calibrating.calibrate import calibrate
 from strop.records.exchange import open_to_write

@@ -5,7 +5,8 @@ import pytest
 
 import strop
 from strop.compiler.driver import compile_model
-from strop.compiler.prepare import Options, prepare
+from strop.compiler.options import Options
+from strop.compiler.prepare import prepare
 from strop.graph.builder import Span, build
 from strop.graph.composites.control import branch, flag
 from strop.graph.composites.loops import Turn, loop

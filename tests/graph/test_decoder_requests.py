@@ -6,7 +6,8 @@ import pytest
 from frontends.support import make_model
 from onnx import helper
 
-from strop.compiler.prepare import Options, prepare
+from strop.compiler.options import Options
+from strop.compiler.prepare import prepare
 from strop.graph.catalog import ModelTraits
 from strop.ops.attention import Attention
 

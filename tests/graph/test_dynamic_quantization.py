@@ -6,7 +6,8 @@ from frontends.support import floats, make_model, run_onnxruntime
 from onnx import helper
 
 import strop
-from strop.compiler.prepare import Options, prepare
+from strop.compiler.options import Options
+from strop.compiler.prepare import prepare
 from strop.frontends.task_file import read_task_file, to_text
 from strop.graph.catalog import Catalog, ModelTraits
 

@@ -4,7 +4,8 @@ import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
 import strop
-from strop.compiler.prepare import Options, prepare
+from strop.compiler.options import Options
+from strop.compiler.prepare import prepare
 
 
 def segmenter(weights, shape):

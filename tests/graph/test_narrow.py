@@ -5,7 +5,8 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 import strop
-from strop.compiler.prepare import Options, prepare
+from strop.compiler.options import Options
+from strop.compiler.prepare import prepare
 from strop.graph.describe import describe
 from strop.graph.narrow import NARROW_DTYPES, rounded_to
 from strop.ir.dtypes import FLOAT16

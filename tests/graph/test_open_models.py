@@ -8,7 +8,8 @@ from draws import draws
 from graph.open_models import check_answers, kernel_by_kernel, random_open_net
 
 import strop
-from strop.compiler.prepare import Options, prepare_open
+from strop.compiler.options import Options
+from strop.compiler.prepare import prepare_open
 
 
 @draws(10)

@@ -10,7 +10,8 @@ from templates import reference
 
 import strop
 from strop import ops
-from strop.compiler.prepare import Options, prepare
+from strop.compiler.options import Options
+from strop.compiler.prepare import prepare
 
 SCALE = np.float32(0.037)
 

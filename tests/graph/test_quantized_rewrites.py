@@ -13,7 +13,8 @@ from templates import reference
 
 import strop
 from strop.codegen.cpu.back_end import CpuBackEnd
-from strop.compiler.prepare import Options, prepare
+from strop.compiler.options import Options
+from strop.compiler.prepare import prepare
 from strop.frontends.onnx import read_model
 from strop.graph.dump import Dump
 from strop.graph.fused import run_passes

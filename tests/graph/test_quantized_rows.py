@@ -11,7 +11,8 @@ from onnx import helper, numpy_helper
 from templates import cases, reference
 
 import strop
-from strop.compiler.prepare import Options, prepare
+from strop.compiler.options import Options
+from strop.compiler.prepare import prepare
 from strop.graph.task import Operand, Task, Variant
 from strop.ir.tensor import TensorType
 from strop.ops import Normalize

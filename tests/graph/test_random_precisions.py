@@ -16,7 +16,8 @@ from templates import reference
 
 import strop
 from strop.compiler.driver import compile_prepared
-from strop.compiler.prepare import Options, prepare_open
+from strop.compiler.options import Options
+from strop.compiler.prepare import prepare_open
 from strop.graph.pipeline import ResolvedPipeline
 from strop.ops.precision import PRECISIONS
 from strop.targets import TARGETS, can_run, resolve_target

@@ -7,7 +7,8 @@ from frontends.support import run_onnxruntime
 from quantized_models import QuantizedNetwork
 
 import strop
-from strop.compiler.prepare import Options, prepare
+from strop.compiler.options import Options
+from strop.compiler.prepare import prepare
 
 
 def check(network, requests, **options):

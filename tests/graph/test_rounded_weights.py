@@ -7,8 +7,9 @@ from graph.test_float_weights import IDS, WIDTH, WORDS, noise, saved_bytes, tied
 from onnx import numpy_helper, parser
 
 import strop
+from strop.compiler.options import Options
 from strop.compiler.precision_estimates import estimated_costs
-from strop.compiler.prepare import Options, prepare
+from strop.compiler.prepare import prepare
 
 # The bytes of a weight, and the least and the greatest error that one product may have.
 PRECISIONS = {"weights_float16": (2, 2e-5, 1e-3), "weights_int8": (1.07, 1e-3, 2e-2), "int8": (1.07, 1e-3, 2e-2)}

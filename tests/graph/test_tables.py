@@ -7,7 +7,8 @@ from c_programs import answers_on_aarch64
 from frontends.support import run_onnxruntime
 
 import strop
-from strop.compiler.prepare import Options, prepare
+from strop.compiler.options import Options
+from strop.compiler.prepare import prepare
 from strop.frontends.task_file import read_task_file, to_text
 from strop.graph.catalog import Catalog, ModelTraits
 

@@ -8,7 +8,8 @@ from networks import convolutions
 
 import strop
 from strop.codegen.space import Space, default_schedule
-from strop.compiler.prepare import Options, prepare
+from strop.compiler.options import Options
+from strop.compiler.prepare import prepare
 from strop.records import Measurement, RecordStore, Trial
 from strop.templates.cpu.winograd import Winograd
 

@@ -17,7 +17,7 @@ from strop.api.tasks import as_sources
 from strop.codegen.gpu.back_end import GpuBackEnd
 from strop.codegen.space import default_schedule
 from strop.compiler.build import code_digest, generator_of
-from strop.compiler.prepare import Options
+from strop.compiler.options import Options
 from strop.graph.catalog import ModelTraits
 from strop.ir.builder import KernelBuilder
 from strop.ir.expr import apply, constant, maximum, minimum

@@ -9,7 +9,7 @@ import strop
 from strop.api.tasks import as_sources
 from strop.codegen.space import Space, is_tunable
 from strop.compiler.limits import Peaks
-from strop.compiler.prepare import Options
+from strop.compiler.options import Options
 from strop.compiler.survey import survey
 from strop.graph.catalog import ModelTraits
 from strop.records import RecordStore

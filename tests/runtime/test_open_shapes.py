@@ -20,7 +20,8 @@ from strop import extend
 from strop.codegen.cpu import machine
 from strop.codegen.space import Space, default_schedule
 from strop.compiler.build import generator_digest
-from strop.compiler.prepare import Options, prepare
+from strop.compiler.options import Options
+from strop.compiler.prepare import prepare
 from strop.records import Measurement, RecordStore, Trial
 
 W = floats(24, 16)

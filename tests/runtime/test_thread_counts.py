@@ -14,7 +14,8 @@ from strop import extend
 from strop.codegen.cpu.pool.layout import Pool
 from strop.codegen.space import default_schedule, schedule_from_json
 from strop.compiler.driver import compile_plan, plan_on_record
-from strop.compiler.prepare import Options, prepare
+from strop.compiler.options import Options
+from strop.compiler.prepare import prepare
 from strop.measure import trial as steps
 from strop.runtime import Model
 from strop.templates.threads import thread_counts, with_other_counts

@@ -15,7 +15,8 @@ from templates.with_strips import compiled_with
 import strop
 from strop.compiler import plan as planning
 from strop.compiler.driver import plan_on_record
-from strop.compiler.prepare import Options, prepare
+from strop.compiler.options import Options
+from strop.compiler.prepare import prepare
 from strop.frontends.binding import Binding
 from strop.frontends.onnx import read_model
 from strop.graph import chains

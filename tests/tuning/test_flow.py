@@ -6,7 +6,8 @@ import pytest
 from onnx import numpy_helper
 
 import strop
-from strop.compiler.prepare import Options, prepare
+from strop.compiler.options import Options
+from strop.compiler.prepare import prepare
 from strop.frontends.task_file import read_task_file
 from strop.measure.work.models import Request
 from strop.tuning.requests import unseen

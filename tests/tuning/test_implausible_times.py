@@ -8,7 +8,8 @@ from networks import QUICK, convolutions
 import strop
 from strop.codegen.space import Space, default_schedule
 from strop.compiler.build import build, generator_of
-from strop.compiler.prepare import Options, prepare, timing_of
+from strop.compiler.options import Options, timing_of
+from strop.compiler.prepare import prepare
 from strop.measure.machines.loaded import LocalMachine
 from strop.measure.work.stopwatch import Timer, calls_of, seconds_per_call, time_together
 from strop.records import Measurement, RecordStore, StoredPlan, Trial, standings

@@ -12,8 +12,9 @@ from networks import QUICK, convolutions, error_against_onnxruntime
 
 import strop
 from strop.codegen.space import UNCHECKED_ERROR, Space, default_schedule
+from strop.compiler.options import Options
 from strop.compiler.plan import choose_plan
-from strop.compiler.prepare import Options, prepare
+from strop.compiler.prepare import prepare
 from strop.records import RecordStore
 from strop.tuning.layouts.mixing import TimedLayouts, mixed
 from strop.tuning.layouts.search import LayoutSearch

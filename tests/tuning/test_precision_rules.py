@@ -9,7 +9,8 @@ import pytest
 from onnx import numpy_helper
 
 from strop.compiler.accuracy import erratic_margin
-from strop.compiler.prepare import Options, prepare
+from strop.compiler.options import Options
+from strop.compiler.prepare import prepare
 from strop.compiler.tolerance import Tolerance
 from strop.tuning.precisions.costs import Group, SiteCosts
 from strop.tuning.precisions.judge import verdict

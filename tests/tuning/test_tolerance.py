@@ -11,7 +11,8 @@ import strop
 from strop.codegen import space
 from strop.codegen.cpu.back_end import CpuBackEnd
 from strop.compiler.accuracy import relative_error
-from strop.compiler.prepare import Options, prepare
+from strop.compiler.options import Options
+from strop.compiler.prepare import prepare
 from strop.records.exchange import open_records
 from strop.tuning.precisions.search import PrecisionSearch
 

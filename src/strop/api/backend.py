@@ -13,7 +13,7 @@ from onnx.backend import base
 from strop.api.compiling import compile
 from strop.codegen.back_ends import back_end_of
 from strop.compiler.driver import compile_model
-from strop.compiler.prepare import Options
+from strop.compiler.options import Options
 from strop.compiler.tolerance import Tolerance, ToleranceLike
 from strop.errors import InputError, UnsupportedError
 from strop.frontends.onnx import Binding, read_model

@@ -12,7 +12,7 @@ from strop.api.runnable import is_compiled, runnable_model
 from strop.api.tasks import as_names, checked_seconds
 from strop.codegen.feeds import check_names
 from strop.compiler.expected import ExpectedSizes
-from strop.compiler.prepare import Dims, Names, Options, Shapes
+from strop.compiler.options import Dims, Names, Options, Shapes
 from strop.compiler.samples import Feeds, Inputs
 from strop.compiler.tolerance import DEFAULT_TOLERANCE, ToleranceLike
 from strop.errors import InputError

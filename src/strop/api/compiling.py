@@ -15,7 +15,8 @@ from strop.codegen.program import Program
 from strop.compiler.driver import compile_model, compile_prepared
 from strop.compiler.expected import SizeHints
 from strop.compiler.expecting import expected_of_program
-from strop.compiler.prepare import Dims, Names, Options, Prepared, Shapes, prepare, prepare_open
+from strop.compiler.options import Dims, Names, Options, Shapes
+from strop.compiler.prepare import Prepared, prepare, prepare_open
 from strop.compiler.program_cache import MANY_OBJECTS, ProgramCache
 from strop.compiler.samples import Inputs
 from strop.compiler.several_targets import distinct_programs

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeAlias
 
-from strop.compiler.prepare import Options
+from strop.compiler.options import Options
 from strop.compiler.records_of import for_recorded_device
 from strop.errors import InputError
 from strop.system.files import PathLike

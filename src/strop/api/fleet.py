@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 from strop.api.devices import Devices, building_for, place_of, specs_of
 from strop.codegen.back_ends import back_end_named
-from strop.compiler.prepare import Options
+from strop.compiler.options import Options
 from strop.compiler.records_of import recorded_targets
 from strop.errors import InputError
 from strop.system.files import PathLike

@@ -11,8 +11,9 @@ from strop.api.extensions.plugins import Plugins, options_of
 from strop.api.models import ExampleInputs, TorchModel, as_source, with_exports
 from strop.api.tasks import Sources, TaskInfo, TaskList, as_sources, checked_seconds
 from strop.compiler.driver import model_on_record, narrowed_on_record, plan_on_record
+from strop.compiler.options import Dims, Names, Options, Shapes
 from strop.compiler.plan import choose_plan, warn_of_other_pipeline
-from strop.compiler.prepare import Dims, Names, Options, Shapes, prepare
+from strop.compiler.prepare import prepare
 from strop.compiler.samples import Inputs
 from strop.compiler.survey import recorded_threads, survey
 from strop.compiler.tolerance import ToleranceLike

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 import numpy as np
 
-from strop.compiler.prepare import Options
+from strop.compiler.options import Options
 from strop.errors import InputError
 
 if TYPE_CHECKING:

@@ -15,7 +15,8 @@ from numpy.typing import ArrayLike
 from strop.codegen.back_ends import back_end_of
 from strop.codegen.feeds import as_array, check_names, shape_text
 from strop.compiler.driver import compile_prepared
-from strop.compiler.prepare import Options, prepare, signature_of
+from strop.compiler.options import Options
+from strop.compiler.prepare import prepare, signature_of
 from strop.compiler.weights import SharedWeights
 from strop.errors import Listing, OpenSizeError, ShapeError
 from strop.frontends.onnx import read_model

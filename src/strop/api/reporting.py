@@ -10,7 +10,7 @@ from strop.api.extensions.plugins import Plugins, options_of
 from strop.api.models import ExampleInputs, with_exports
 from strop.api.tasks import Sources, as_sources, checked_seconds
 from strop.compiler.expected import OpenDim
-from strop.compiler.prepare import Dims, Names, Shapes
+from strop.compiler.options import Dims, Names, Shapes
 from strop.compiler.samples import Inputs
 from strop.compiler.survey import Failure, TaskSource, recorded_threads
 from strop.compiler.tolerance import ToleranceLike

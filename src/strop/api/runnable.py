@@ -11,7 +11,8 @@ from strop.codegen.program import Accuracy
 from strop.compiler.driver import compile_prepared
 from strop.compiler.expected import ExpectedSizes, SizeHints
 from strop.compiler.expecting import expected_of_program
-from strop.compiler.prepare import Options, prepare
+from strop.compiler.options import Options
+from strop.compiler.prepare import prepare
 from strop.errors import InputError, Listing
 from strop.frontends.binding import SOLE_INPUT
 from strop.ir.tensor import Shape

@@ -8,7 +8,7 @@ from strop.api.devices import Devices, RunPlace, place_of
 from strop.api.extensions.plugins import Plugins, options_of
 from strop.api.models import ExampleInputs, TorchModel, as_source
 from strop.api.runnable import runnable_model
-from strop.compiler.prepare import Dims, Names, Shapes
+from strop.compiler.options import Dims, Names, Shapes
 from strop.compiler.samples import Feeds, Inputs
 from strop.compiler.tolerance import ToleranceLike
 from strop.errors import ShapeError

@@ -16,7 +16,7 @@ from strop.api.extensions.plugins import Plugins, options_of
 from strop.api.models import ExampleInputs, TorchModel, with_exports
 from strop.codegen.space import is_tunable
 from strop.compiler.expected import OpenDim
-from strop.compiler.prepare import Dims, Names, Shapes
+from strop.compiler.options import Dims, Names, Shapes
 from strop.compiler.samples import Inputs
 from strop.compiler.survey import Failure, Survey, TaskSource, survey
 from strop.errors import InputError

@@ -9,7 +9,7 @@ from strop.api.extensions.plugins import Parts, Plugins, options_of
 from strop.api.models import ExampleInputs, with_exports
 from strop.api.tasks import Sources, as_names, as_sources, checked_seconds
 from strop.codegen.back_ends import back_end_named
-from strop.compiler.prepare import Dims, Names, Shapes
+from strop.compiler.options import Dims, Names, Shapes
 from strop.compiler.samples import Inputs
 from strop.compiler.survey import TaskSource, by_recorded_threads
 from strop.compiler.tolerance import ToleranceLike

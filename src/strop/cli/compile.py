@@ -13,7 +13,7 @@ from strop.errors import InputError, Listing
 if TYPE_CHECKING:
     from strop.compiler.choice import Choice
     from strop.compiler.expected import OpenDim
-    from strop.compiler.prepare import Options
+    from strop.compiler.options import Options
     from strop.export.library import Library
     from strop.ir.dtypes import DType
     from strop.runtime import Program

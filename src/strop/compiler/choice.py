@@ -26,7 +26,7 @@ from strop.compiler.accuracy import BUDGET
 from strop.compiler.build import code_digest, fits, generator_of
 from strop.compiler.judging import loss_at_other_sizes, standings_of, was_timed_as_expected
 from strop.compiler.neighbours import neighbours
-from strop.compiler.prepare import Options
+from strop.compiler.options import Options
 from strop.errors import ShapeError
 from strop.graph.task import Variant
 from strop.records import RecordStore, StoredPlan, Trial

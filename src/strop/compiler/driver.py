@@ -13,8 +13,9 @@ from strop.compiler.build import BuiltKernel, Rendered, build_together, rebuilt_
 from strop.compiler.choice import Choice
 from strop.compiler.guarding import with_guard
 from strop.compiler.link import link
+from strop.compiler.options import Options
 from strop.compiler.plan import Plan, allowed_plans, choose_plan, stored_narrowing, warn_of_other_pipeline
-from strop.compiler.prepare import Options, Prepared, prepare
+from strop.compiler.prepare import Prepared, prepare
 from strop.compiler.safe_precisions import SafePrecisions, safe_precisions
 from strop.compiler.tolerance import tolerance_text
 from strop.compiler.weights import SharedWeights

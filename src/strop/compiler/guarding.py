@@ -3,8 +3,9 @@
 from dataclasses import replace
 
 from strop.codegen.space import default_schedule
+from strop.compiler.options import Options
 from strop.compiler.plan import Plan
-from strop.compiler.prepare import Options, Prepared
+from strop.compiler.prepare import Prepared
 from strop.graph.flow import all_segments
 from strop.graph.precision.calibrated.guard import guard_of
 

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import msgspec
 
 from strop.codegen.space import schedule_from_json
-from strop.compiler.prepare import timing_of
+from strop.compiler.options import timing_of
 from strop.errors import StropError
 from strop.graph.open_sizes import SymbolValues
 from strop.graph.task import Variant

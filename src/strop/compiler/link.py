@@ -15,7 +15,7 @@ from strop.codegen.back_ends import back_end_of
 from strop.codegen.program import ARENA, FIRST_INPUT, WEIGHTS, HostPlan, KernelCall, Manifest, Program, variable_region
 from strop.compiler.build import BuiltKernel
 from strop.compiler.memory import MemoryPlan
-from strop.compiler.prepare import workload_of
+from strop.compiler.options import workload_of
 from strop.compiler.siblings import first_siblings, with_sibling_scratch
 from strop.compiler.weights import PackedWeights, SharedWeights, Weight, pack
 from strop.graph.catalog import ModelTraits

@@ -15,7 +15,8 @@ import msgspec
 from strop.codegen.space import default_schedule
 from strop.compiler.build import BuiltKernel, generator_digest
 from strop.compiler.choice import Choice, choose
-from strop.compiler.prepare import Options, Prepared
+from strop.compiler.options import Options
+from strop.compiler.prepare import Prepared
 from strop.errors import warn_while_compiling
 from strop.graph.catalog import ModelTraits
 from strop.graph.kernels import Kernel, KernelGraph

@@ -6,7 +6,8 @@ from typing import NamedTuple, TypeAlias
 
 from strop.codegen.space import default_schedule
 from strop.compiler.offers import site_kernels, with_precision
-from strop.compiler.prepare import Options, Prepared
+from strop.compiler.options import Options
+from strop.compiler.prepare import Prepared
 from strop.graph.kernels import KernelGraph
 from strop.ops.precision import FULL_PRECISION, PRECISIONS, PrecisionName
 from strop.records.types import PrecisionCost

@@ -18,7 +18,7 @@ import numpy as np
 
 from strop.codegen.back_ends import back_end_of
 from strop.codegen.program import Program
-from strop.compiler.prepare import Options
+from strop.compiler.options import Options
 from strop.compiler.samples import Sample
 from strop.errors import InputError
 from strop.graph.pipeline import ResolvedPipeline

@@ -21,7 +21,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from strop.compiler.expected import SizeHints
-from strop.compiler.prepare import Options
+from strop.compiler.options import Options
 from strop.compiler.samples import Sample, request_files
 from strop.errors import InputError
 from strop.frontends.onnx.source import Loaded, copy_of

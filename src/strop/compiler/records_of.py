@@ -1,7 +1,7 @@
 """Whose records a cross-compile uses."""
 
 from strop.codegen.back_ends import back_end_of
-from strop.compiler.prepare import Options
+from strop.compiler.options import Options
 from strop.errors import InputError
 from strop.records.exchange import open_records
 from strop.system.files import PathLike

@@ -20,6 +20,7 @@ from strop.codegen.program import Program
 from strop.compiler.accuracy import erratic_margin, relative_error
 from strop.compiler.lifelike import KINDS_OF_NOISE
 from strop.compiler.offers import site_kernels
+from strop.compiler.options import Options
 from strop.compiler.precision_estimates import (
     Costs,
     EstimatedMixture,
@@ -27,7 +28,7 @@ from strop.compiler.precision_estimates import (
     estimated_seconds,
     fastest_within,
 )
-from strop.compiler.prepare import Options, Prepared
+from strop.compiler.prepare import Prepared
 from strop.compiler.samples import Feeds
 from strop.compiler.tolerance import USUAL_METRIC, Tolerance
 from strop.errors import InputError, StoppedError

@@ -13,8 +13,9 @@ from typing import TypeAlias
 from msgspec import Struct
 
 from strop.compiler.expected import OpenDim, SizeHints
+from strop.compiler.options import Options
 from strop.compiler.plan import stored_layouts, stored_plan
-from strop.compiler.prepare import Options, Prepared, prepare
+from strop.compiler.prepare import Prepared, prepare
 from strop.compiler.recordings import Recording, recordings_of
 from strop.errors import InputError, Listing
 from strop.frontends.autotvm import read_log

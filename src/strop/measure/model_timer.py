@@ -7,8 +7,9 @@ from contextlib import contextmanager
 from typing import NamedTuple, ParamSpec, TypeVar
 
 from strop.codegen.back_ends import back_end_of
+from strop.compiler.options import Options
 from strop.compiler.plan import Plan
-from strop.compiler.prepare import Options, Prepared
+from strop.compiler.prepare import Prepared
 from strop.errors import StropError
 from strop.graph.kernels import KernelGraph
 from strop.ir.loops import Array

@@ -5,8 +5,9 @@ from typing import TypeAlias
 
 from strop.codegen.program import Program
 from strop.compiler.driver import compile_plan
+from strop.compiler.options import Options
 from strop.compiler.plan import Plan, choose_plan
-from strop.compiler.prepare import Options, Prepared
+from strop.compiler.prepare import Prepared
 from strop.compiler.samples import Feeds
 from strop.errors import ShapeError
 from strop.graph.courses import Course

@@ -12,8 +12,9 @@ from strop.codegen.program import Accuracy
 from strop.codegen.space import Space, default_schedule
 from strop.compiler.choice import Choice, Origin, choose, fastest_first
 from strop.compiler.expected import ExpectedSizes, OpenDim
+from strop.compiler.options import Options
 from strop.compiler.plan import Plan
-from strop.compiler.prepare import Options, Prepared
+from strop.compiler.prepare import Prepared
 from strop.errors import InputError, Listing
 from strop.graph.catalog import Catalog, Entry, Use
 from strop.graph.describe import describe, describe_task, layout_name, usual_values

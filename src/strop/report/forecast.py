@@ -13,8 +13,9 @@ from strop.compiler.choice import choose
 from strop.compiler.decoders import PhaseSpeed
 from strop.compiler.expected import OpenDim
 from strop.compiler.limits import Peaks, floor
+from strop.compiler.options import Options
 from strop.compiler.plan import Plan, choose_plan
-from strop.compiler.prepare import Options, Prepared
+from strop.compiler.prepare import Prepared
 from strop.compiler.survey import Failure, SourceInfo, Survey, TaskSource, survey
 from strop.errors import InputError
 from strop.graph.catalog import Catalog, Entry

@@ -7,9 +7,10 @@ from collections.abc import Mapping
 from msgspec import Struct
 
 from strop.compiler.offers import site_kernels
+from strop.compiler.options import Options
 from strop.compiler.plan import tolerated_plans
 from strop.compiler.precision_estimates import Costs, estimated_costs, estimated_seconds
-from strop.compiler.prepare import Options, Prepared
+from strop.compiler.prepare import Prepared
 from strop.compiler.safe_precisions import likely_mixture
 from strop.compiler.tolerance import DEFAULT_TOLERANCE, USUAL_METRIC, is_share, tolerance_text
 from strop.graph.kernels import KernelGraph

@@ -14,8 +14,9 @@ from strop.compiler.driver import compile_plan, narrowed_on_record
 from strop.compiler.expected import OpenDim
 from strop.compiler.limits import Peaks, limit, need_integer_peaks
 from strop.compiler.offers import site_kernels
+from strop.compiler.options import Options
 from strop.compiler.plan import Plan
-from strop.compiler.prepare import Options, Prepared
+from strop.compiler.prepare import Prepared
 from strop.compiler.samples import Feeds
 from strop.errors import ShapeError
 from strop.graph.courses import Course

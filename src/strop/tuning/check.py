@@ -15,8 +15,8 @@ import numpy as np
 
 from strop.codegen.space import UNCHECKED_ERROR
 from strop.compiler.choice import choose
+from strop.compiler.options import Options
 from strop.compiler.plan import Plan
-from strop.compiler.prepare import Options
 from strop.graph.kernels import KernelGraph
 from strop.graph.task import Variant
 from strop.ir.loops import Array

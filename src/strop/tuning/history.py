@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from strop.codegen.space import Space
 from strop.compiler.build import generator_of
 from strop.compiler.judging import standings_of, weighted_seconds
-from strop.compiler.prepare import timing_of
+from strop.compiler.options import timing_of
 from strop.records import RecordStore, Standing, Trial, standings
 from strop.records.types import is_mistimed, rounds_of
 from strop.targets import Device

@@ -21,8 +21,9 @@ from strop.codegen.space import UNCHECKED_ERROR, is_tunable
 from strop.compiler.build import fits
 from strop.compiler.driver import build_all
 from strop.compiler.limits import need_integer_peaks
+from strop.compiler.options import Options
 from strop.compiler.plan import to_stored
-from strop.compiler.prepare import Options, Prepared, prepare
+from strop.compiler.prepare import Prepared, prepare
 from strop.compiler.samples import Feeds
 from strop.compiler.survey import SourceInfo, Survey, TaskSource, survey
 from strop.errors import DatabaseError, InputError, PluginError, ShapeError, StropError

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from strop.codegen.space import Space, is_tunable
-from strop.compiler.prepare import Options
+from strop.compiler.options import Options
 from strop.errors import InputError
 from strop.graph.catalog import Catalog, Entry
 from strop.graph.lookup import find

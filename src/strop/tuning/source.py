@@ -4,8 +4,9 @@ import math
 from collections.abc import Mapping
 
 from strop.compiler.choice import Choice, choose
+from strop.compiler.options import Options
 from strop.compiler.plan import Plan, choose_plan, stored_plan
-from strop.compiler.prepare import Options, Prepared
+from strop.compiler.prepare import Prepared
 from strop.compiler.survey import SourceInfo
 from strop.graph.catalog import Catalog, ModelTraits, Use
 from strop.graph.kernels import KernelGraph

@@ -25,7 +25,7 @@ from strop.codegen.space import Space, default_schedule, needs_trial
 from strop.compiler.build import generator_of
 from strop.compiler.choice import choose, fastest_first
 from strop.compiler.limits import Peaks, floor
-from strop.compiler.prepare import Options, timing_of
+from strop.compiler.options import Options, timing_of
 from strop.graph.describe import describe_task
 from strop.measure.trial import Outcome
 from strop.records import Measurement, RecordStore, Standing, Status, Trial

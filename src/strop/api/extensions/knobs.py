@@ -6,7 +6,7 @@ from typing import Any
 
 from strop.api.extensions.templates import as_stored
 from strop.codegen.back_ends import built_in_templates
-from strop.compiler.prepare import Options
+from strop.compiler.options import Options
 from strop.errors import InputError
 from strop.graph.pipeline import one_or_many
 from strop.suggestions import did_you_mean

@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 
 from strop.api.extensions.plugin_files import load_file
 from strop.api.extensions.templates import check_templates
-from strop.compiler.prepare import Dims, Names, Options, Shapes
+from strop.compiler.options import Dims, Names, Options, Shapes
 from strop.compiler.samples import Inputs
 from strop.compiler.tolerance import Tolerance, ToleranceLike
 from strop.errors import InputError, PluginError, blaming

@@ -4,8 +4,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from strop.compiler.driver import compile_plan
+from strop.compiler.options import Options
 from strop.compiler.plan import choose_plan
-from strop.compiler.prepare import Options, Prepared
+from strop.compiler.prepare import Prepared
 from strop.compiler.samples import Feeds
 from strop.graph.fusion import fuse
 from strop.graph.graph import Node, Value

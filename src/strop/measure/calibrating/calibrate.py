@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from strop.compiler.prepare import Options, Prepared
+from strop.compiler.options import Options
+from strop.compiler.prepare import Prepared
 from strop.compiler.samples import Feeds
 from strop.graph.graph import Graph, Input
 from strop.graph.precision.calibrated.guard import guarded_outputs

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib.util import find_spec
 
-from strop.compiler.prepare import Options
+from strop.compiler.options import Options
 from strop.errors import InputError, StropError
 from strop.extras import how_to_install
 from strop.measure.labs.cluster.address import Cluster

@@ -7,7 +7,7 @@ from typing import Literal
 from strop.codegen.space import default_schedule
 from strop.compiler.choice import Choice
 from strop.compiler.expected import open_dims_in_words
-from strop.compiler.prepare import Options
+from strop.compiler.options import Options
 from strop.compiler.survey import Survey, TaskSource
 from strop.errors import InputError
 from strop.graph.describe import describe, describe_task

@@ -8,8 +8,9 @@ from typing import Literal
 
 from strop.compiler.choice import Choice, choose
 from strop.compiler.limits import Peaks, limit
+from strop.compiler.options import Options
 from strop.compiler.plan import choose_plan
-from strop.compiler.prepare import Options, Prepared
+from strop.compiler.prepare import Prepared
 from strop.compiler.survey import SourceInfo, Survey, TaskSource, survey
 from strop.graph.catalog import ModelTraits, Use
 from strop.graph.describe import describe_task

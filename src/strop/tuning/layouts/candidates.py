@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from strop.codegen.space import default_schedule
-from strop.compiler.prepare import Options, Prepared
+from strop.compiler.options import Options
+from strop.compiler.prepare import Prepared
 from strop.graph.layout.sites import Layout
 from strop.ir.loops import Array
 from strop.ir.sizes import surely

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from strop.compiler.prepare import Options, Prepared
+from strop.compiler.options import Options
+from strop.compiler.prepare import Prepared
 from strop.graph.catalog import ModelTraits
 from strop.graph.kernels import KernelGraph
 from strop.graph.layout.sites import Layout

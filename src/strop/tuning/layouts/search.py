@@ -11,8 +11,9 @@ import numpy as np
 
 from strop.codegen.back_ends import back_end_of
 from strop.codegen.space import UNCHECKED_ERROR, Space, default_schedule, needs_trial
+from strop.compiler.options import Options
 from strop.compiler.plan import Plan
-from strop.compiler.prepare import Options, Prepared
+from strop.compiler.prepare import Prepared
 from strop.graph.catalog import Catalog, Entry
 from strop.graph.kernels import KernelGraph
 from strop.graph.layout.sites import Layout

@@ -11,8 +11,9 @@ from statistics import fmean
 
 from strop.compiler.accuracy import erratic_margin, relative_error
 from strop.compiler.choice import choose
+from strop.compiler.options import Options
 from strop.compiler.plan import Plan
-from strop.compiler.prepare import Options, Prepared
+from strop.compiler.prepare import Prepared
 from strop.errors import StropError
 from strop.graph.task import Variant
 from strop.ir.loops import Array

@@ -5,7 +5,8 @@ from collections.abc import Collection, Mapping
 from statistics import fmean
 
 from strop.compiler.offers import site_kernels
-from strop.compiler.prepare import Options, Prepared
+from strop.compiler.options import Options
+from strop.compiler.prepare import Prepared
 from strop.graph.task import Variant
 from strop.ir.loops import Array
 from strop.ir.sizes import value_of

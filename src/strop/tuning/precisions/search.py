@@ -11,8 +11,9 @@ import time
 from collections.abc import Container, Iterable, Sequence
 from typing import NamedTuple
 
+from strop.compiler.options import Options
 from strop.compiler.plan import Plan, choose_plan
-from strop.compiler.prepare import Options, Prepared
+from strop.compiler.prepare import Prepared
 from strop.ops.precision import PRECISIONS, PrecisionName
 from strop.records import RecordStore
 from strop.tuning.precisions.bench import Bench

@@ -15,8 +15,9 @@ import msgspec
 from strop.compiler.build import generator_digest
 from strop.compiler.driver import untuned_precisions
 from strop.compiler.offers import site_kernels
+from strop.compiler.options import Options
 from strop.compiler.plan import Plan, allowed_plans, choose_plan, stored_narrowing, to_stored, tolerated_plans
-from strop.compiler.prepare import Options, Prepared
+from strop.compiler.prepare import Prepared
 from strop.errors import InputError, StoppedError
 from strop.graph.task import Variant
 from strop.measure.labs.lab import Lab

@@ -7,8 +7,9 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 
 from strop.compiler.offers import site_kernels
+from strop.compiler.options import Options
 from strop.compiler.plan import Plan
-from strop.compiler.prepare import Options, Prepared
+from strop.compiler.prepare import Prepared
 from strop.graph.precision.calibration import Calibration
 from strop.measure.calibrating.calibrate import calibrate
 from strop.measure.process import Crashed

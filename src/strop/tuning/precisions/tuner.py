@@ -11,8 +11,9 @@ import msgspec
 
 from strop.codegen.space import is_tunable
 from strop.compiler.driver import narrowed_on_record
+from strop.compiler.options import Options
 from strop.compiler.plan import Plan, allowed_plans, choose_plan, to_stored
-from strop.compiler.prepare import Options, Prepared
+from strop.compiler.prepare import Prepared
 from strop.errors import StropError
 from strop.graph.catalog import ModelTraits
 from strop.graph.task import Variant
