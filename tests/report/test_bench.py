@@ -180,6 +180,12 @@ def test_workers_end_when_the_parent_is_killed(tiny, fake_module, tmp_path):
     wait_for(lambda: all(map(is_gone, children)))
 
 
+@pytest.mark.system
+def test_a_model_with_inputs_of_bfloat16_is_timed(db):
+    text = '<ir_version: 8, opset_import: ["" : 17]> g (bfloat16[4] x) => (bfloat16[4] y) { y = Add(x, x) }'
+    assert strop.bench(onnx.parser.parse_model(text), time=0.01, threads=1, db=db).timing().runs >= MIN_ROUNDS
+
+
 def test_wrong_feeds_are_bad_input(tiny):
     with pytest.raises(InputError, match="x"):
         run(replace(tiny, feeds={"x": np.zeros(3, np.float32)}), [])

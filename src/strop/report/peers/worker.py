@@ -153,7 +153,7 @@ def serve(connection: Connection) -> None:
 
 def _copied(feeds: Feeds) -> Feeds:
     """The copies are writable, aligned and in order, so no engine has a reason to copy them again while it is timed."""
-    return {name: array.astype(array.dtype.str, order="C") for name, array in feeds.items()}
+    return {name: array.astype(array.dtype.name, order="C") for name, array in feeds.items()}
 
 
 def _run_each(engine: LoadedEngine, runs: Sequence[Callable[[], Sequence[Array]]]) -> RunReply:
