@@ -59,7 +59,7 @@ if TYPE_CHECKING:
     from strop.targets import Device
     from strop.tuning.results import Progress, TuneResult
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Imported on first use, so that the command line and the workers start without ONNX and LLVM.
 _HOMES = {
