@@ -1,9 +1,10 @@
 """How LLVM spells each dot instruction of `targets/dots.py`."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import TypeAlias
 
 from strop.codegen.cpu.half_floats import as_bits, as_floats
+from strop.codegen.cpu.operations import write_shuffle
 from strop.codegen.cpu.text import Body, elements, literal, suffix_of, type_of
 from strop.ir.dtypes import FLOAT16, FLOAT32, INT8, INT16, INT32, DType
 from strop.targets import Target
@@ -53,18 +54,11 @@ def _in_order(body: Body, vector: str, sums: str, register_class: str) -> str:
 # Moving and widening lanes
 
 
-def _picked(body: Body, dtype: DType, lanes: int, first: str, second: str, picks: Iterable[int]) -> str:
-    picks = list(picks)
-    vector = type_of(dtype, lanes)
-    mask = f"<{len(picks)} x i32> <{elements(picks, INT32)}>"
-    return body.pure(f"shufflevector {vector} {first}, {vector} {second}, {mask}")
-
-
 def _part(body: Body, value: str, dtype: DType, lanes: int, start: int, count: int) -> str:
     """Return `count` lanes from `start` on, with zeros past the end."""
     if lanes == 1:
         return body.pure(f"insertelement {type_of(dtype, count)} zeroinitializer, {type_of(dtype)} {value}, i32 0")
-    return _picked(body, dtype, lanes, value, "zeroinitializer", (min(start + at, lanes) for at in range(count)))
+    return write_shuffle(body, dtype, lanes, value, "zeroinitializer", (min(start + at, lanes) for at in range(count)))
 
 
 def _replaced(body: Body, value: str, dtype: DType, lanes: int, start: int, part: str, count: int) -> str:
@@ -73,7 +67,7 @@ def _replaced(body: Body, value: str, dtype: DType, lanes: int, start: int, part
         return body.pure(f"extractelement {type_of(dtype, count)} {part}, i32 0")
     as_long = _part(body, part, dtype, count, 0, lanes)
     picks = (lanes + at - start if start <= at < start + count else at for at in range(lanes))
-    return _picked(body, dtype, lanes, value, as_long, picks)
+    return write_shuffle(body, dtype, lanes, value, as_long, picks)
 
 
 def _widened(body: Body, value: str, dtype: DType, lanes: int, wider: DType) -> str:
@@ -100,7 +94,7 @@ def _widening(body: Body, dot: Dot, lanes: int, left: str, right: str, sums: str
     wide_right = _widened(body, right, dot.right, count, dot.accumulator)
     products = body.pure(f"mul {type_of(dot.accumulator, count)} {wide_left}, {wide_right}")
     for first in range(dot.products):
-        part = _picked(body, dot.accumulator, count, products, "poison", range(first, count, dot.products))
+        part = write_shuffle(body, dot.accumulator, count, products, "poison", range(first, count, dot.products))
         sums = body.pure(f"add {type_of(dot.accumulator, lanes)} {sums}, {part}")
     return sums
 

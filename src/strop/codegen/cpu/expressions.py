@@ -2,32 +2,20 @@
 
 Each method writes the instructions that it needs, and returns the text of the result: a name such as `%v7`, or a
 literal. The order of the instructions is part of a kernel's digest.
+
+`expansions.py` turns some primitives into other expressions first, and `operations.py` spells the plain ones.
 """
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property, partial
+from functools import cached_property
 
-from strop.codegen.cpu import byte_tables, half_floats, intrinsics, requantizing
+from strop.codegen.cpu import half_floats, intrinsics
 from strop.codegen.cpu.dots import write_block_dot, write_dot
-from strop.codegen.cpu.rounding import ROUNDINGS
-from strop.codegen.cpu.text import Body, elements, is_llvm_float, literal, suffix_of, type_of
-from strop.codegen.elementary import EXPANSIONS
-from strop.codegen.half import cast_half
-from strop.ir.dtypes import (
-    BFLOAT16,
-    BOOL,
-    BYTE_TABLE,
-    FLOAT16,
-    FLOAT32,
-    HALF_DTYPES,
-    INDEX,
-    INT16,
-    INT32,
-    POINTER,
-    UINT8,
-    DType,
-)
+from strop.codegen.cpu.expansions import expanded
+from strop.codegen.cpu.operations import divide_by_reciprocal, write_conversion, write_operation, write_shuffle
+from strop.codegen.cpu.text import Body, elements, literal, suffix_of, type_of
+from strop.ir.dtypes import BOOL, BYTE_TABLE, FLOAT16, FLOAT32, HALF_DTYPES, INDEX, INT16, INT32, POINTER, UINT8, DType
 from strop.ir.expr import (
     Call,
     Const,
@@ -48,19 +36,6 @@ from strop.ir.rewrite import ParameterTracker
 from strop.ir.size_code import function_code, size_code
 from strop.ir.sizes import Atom, Dim, Size, from_atom, greatest, range_of
 from strop.targets import Target
-
-_SAME_IN_LLVM = frozenset({"add", "sub", "mul", "and", "or", "xor", "shl"})  # on floats, with an "f" in front
-_FLOAT_INTRINSICS = {
-    "fma": "fmuladd",  # unlike llvm.fma, never a library call
-    "abs": "fabs",
-    "sqrt": "sqrt",
-    "floor": "floor",
-    "ceil": "ceil",
-    "round": "roundeven",
-}
-_FLOAT_COMPARISONS = {"lt": "olt", "le": "ole", "eq": "oeq", "ne": "une"}
-_SIGNED_COMPARISONS = {"lt": "slt", "le": "sle", "eq": "eq", "ne": "ne"}
-_UNSIGNED_COMPARISONS = {"lt": "ult", "le": "ule", "eq": "eq", "ne": "ne"}
 
 
 def memory_type(dtype: DType) -> DType:
@@ -178,8 +153,10 @@ class ExpressionWriter:
     def _parameter(self, parameter: Parameter) -> str:
         assert isinstance(parameter.base, Buffer)
         pure = self.body.pure
-        start = pure(f"load ptr, ptr {pure(f'getelementptr ptr, ptr %arguments, i64 {parameter.base.argument}')}")
-        address = pure(f"getelementptr i8, ptr {start}, i64 {parameter.dtype.nbytes(require_static(parameter.offset))}")
+        slot = pure(f"getelementptr ptr, ptr %arguments, i64 {parameter.base.argument}")
+        start = pure(f"load ptr, ptr {slot}")
+        byte_offset = parameter.dtype.nbytes(require_static(parameter.offset))
+        address = pure(f"getelementptr i8, ptr {start}, i64 {byte_offset}")
         if parameter.dtype == BYTE_TABLE:
             return address
         stored = pure(f"load {type_of(memory_type(parameter.dtype))}, ptr {address}, align 1")
@@ -304,12 +281,10 @@ class ExpressionWriter:
         divisor = self.value(call.args[1], call.lanes)
         low, high = bounds(call.args[0])
         open_divisor = require_dim(call.args[1]) if static(call.args[1]) is None else None
-        if open_divisor is not None:
-            divisor = self._dim(
-                greatest(open_divisor, 1), call.lanes
-            )  # a loop of no turns may still divide by its extent
+        if open_divisor is not None:  # a loop of no turns may still divide by its extent
+            divisor = self._dim(greatest(open_divisor, 1), call.lanes)
         if low >= 0 and open_divisor is not None and call.lanes == 1:
-            quotient = self._by_reciprocal(dividend, divisor)
+            quotient = divide_by_reciprocal(self.body, self._on_entry.body, dividend, divisor)
         elif low >= 0 and (high > INT32.max or open_divisor is not None):
             quotient = pure(f"udiv {wide} {dividend}, {divisor}")
         elif low >= 0:  # a 32-bit division by a constant becomes one ordinary multiplication
@@ -328,23 +303,12 @@ class ExpressionWriter:
         multiple = pure(f"mul nsw {wide} {quotient}, {divisor}")
         return pure(f"sub nsw {wide} {dividend}, {multiple}")
 
-    def _by_reciprocal(self, dividend: str, divisor: str) -> str:
-        """Multiply by `(2**64 - 1) // divisor`. The product's upper half is the quotient, or 1 less."""
-        pure = self.body.pure
-        entry = self._on_entry.body
-        reciprocal = entry.pure(f"udiv i64 -1, {divisor}")
-        # If a factor is not frozen, LLVM may widen the division that made it, and call a library for that.
-        frozen = (pure(f"freeze i64 {dividend}"), entry.pure(f"freeze i64 {reciprocal}"))
-        factors = [pure(f"zext i64 {factor} to i128") for factor in frozen]
-        upper = pure(f"lshr i128 {pure(f'mul nuw i128 {factors[0]}, {factors[1]}')}, 64")
-        estimate = pure(f"trunc i128 {upper} to i64")
-        rest = pure(f"sub i64 {dividend}, {pure(f'mul i64 {estimate}, {divisor}')}")
-        is_short = pure(f"icmp uge i64 {rest}, {divisor}")
-        return pure(f"add i64 {estimate}, {pure(f'zext i1 {is_short} to i64')}")
-
     # Primitives
 
     def _call(self, call: Call) -> str:
+        expansion = expanded(call, self.target, self.body.features)
+        if expansion is not None:
+            return self.value(expansion)
         match call.name:
             case "dot":
                 return self._dot(call)
@@ -366,52 +330,25 @@ class ExpressionWriter:
             case "div" if call.dtype == INDEX and bounds(call.args[0])[0] >= 0 and bounds(call.args[1])[0] > 0:
                 dividend, divisor = (self.value(arg, call.lanes) for arg in call.args)
                 return self.body.pure(f"udiv {type_of(INDEX, call.lanes)} {dividend}, {divisor}")  # it cannot trap
-            case "cast" if call.dtype in HALF_DTYPES or call.args[0].dtype in HALF_DTYPES:
-                return self.value(cast_half(call.args[0], call.dtype))
             case "widen":
-                return self._widen(call.args[0])
+                (source,) = call.args
+                halves, value = half_floats.as_floats(self.body, self.value(source), FLOAT16, call.lanes)
+                return self.body.pure(f"fpext {halves} {value} to {type_of(FLOAT32, call.lanes)}")
             case "narrow":
-                return self._narrow(call.args[0], call.dtype)
-            case "round_to":
-                return self.value(requantizing.round_to(call.args[0], call.args[1], self.target))
-            case "bounded":
-                return self.value(call.args[0])
-            case "look_up":
-                return self.value(byte_tables.look_up(call.args[0], call.args[1], self.target, self.body.features))
-            case "pick":
-                return self.value(byte_tables.pick(call.args[0], call.args[1], self.target))
-            case "sub" if requantizing.is_centring(call):
-                return self.value(requantizing.centred(call, self.target))
+                wide = self.value(call.args[0])
+                return half_floats.write_narrowing(self.body, self.target, wide, call.dtype, call.lanes)
             case name if name.startswith(intrinsics.PREFIX):
                 return self._intrinsic(call)
-            case name if name in ROUNDINGS and is_llvm_float(call.dtype) and not self.target.has_rounding:
-                return self.value(ROUNDINGS[name](*call.args))
-            case name if name in EXPANSIONS:
-                return self.value(EXPANSIONS[name](*call.args))
         args = [self.value(arg, call.lanes) for arg in call.args]
         operand_dtype = call.args[-1].dtype  # the first operand of a select is its condition
         if call.name in ("cast", "bitcast"):
-            return self._convert(call, operand_dtype, args[0])
-        return self._operation(operand_dtype, call.lanes, call.name, *args)
+            return write_conversion(self.body, call, operand_dtype, args[0])
+        return write_operation(self.body, operand_dtype, call.lanes, call.name, *args)
 
     def _intrinsic(self, call: Call) -> str:
         operands = [(type_of(arg.dtype, arg.lanes), self.value(arg)) for arg in call.args]
         name = call.name.removeprefix(intrinsics.PREFIX)
         return self.body.pure(self.body.intrinsic(name, type_of(call.dtype, call.lanes), *operands))
-
-    def _widen(self, narrow: Expr) -> str:
-        if narrow.dtype == BFLOAT16:
-            return self.value(cast_half(narrow, FLOAT32))
-        halves, value = half_floats.as_floats(self.body, self.value(narrow), FLOAT16, narrow.lanes)
-        return self.body.pure(f"fpext {halves} {value} to {type_of(FLOAT32, narrow.lanes)}")
-
-    def _narrow(self, wide: Expr, dtype: DType) -> str:
-        if not half_floats.has_narrowing(self.target, dtype):
-            return self.value(cast_half(wide, dtype))
-        pieces = half_floats.narrowed_pieces(wide, dtype, self.target)
-        if len(pieces) > 1 or pieces[0].lanes != wide.lanes:
-            return self.value(intrinsics.from_registers(pieces, wide.lanes))
-        return half_floats.write_narrowing(self.body, self.target, self.value(wide), dtype, wide.lanes)
 
     def _dot(self, call: Call) -> str:
         left, right, sums = call.args
@@ -424,70 +361,6 @@ class ExpressionWriter:
             raise TypeError(f"{dot.name} adds {dot.products} products into each {dot.accumulator}")
         operands = self.value(left, lanes), self.value(right, lanes), self.value(sums)
         return write_dot(self.body, self.target, dot, call.lanes, *operands)
-
-    def _operation(self, dtype: DType, lanes: int, name: str, *args: str) -> str:
-        """Write a primitive whose operands are already written. `dtype` is theirs."""
-        if dtype in HALF_DTYPES and name != "select":
-            raise ValueError(f"there is no primitive {name} on {dtype}, which is only stored")
-        llvm_type = type_of(dtype, lanes)
-        is_float = is_llvm_float(dtype)
-        pure = self.body.pure
-        if is_float and name in _FLOAT_INTRINSICS:
-            intrinsic = f"{_FLOAT_INTRINSICS[name]}.{suffix_of(dtype, lanes)}"
-            return pure(self.body.intrinsic(intrinsic, llvm_type, *[(llvm_type, arg) for arg in args]))
-
-        write = partial(self._operation, dtype, lanes)
-        match name, args:
-            case _, [a, b] if name in _SAME_IN_LLVM:
-                instruction = f"f{name}" if is_float else name
-                return pure(f"{instruction} {llvm_type} {a}, {b}")
-            case "div", [a, b]:
-                return pure(f"fdiv {llvm_type} {a}, {b}") if is_float else self._integer_division(dtype, lanes, a, b)
-            case "lt" | "le" | "eq" | "ne", [a, b]:
-                if is_float:
-                    return pure(f"fcmp {_FLOAT_COMPARISONS[name]} {llvm_type} {a}, {b}")
-                comparisons = _SIGNED_COMPARISONS if dtype.is_signed else _UNSIGNED_COMPARISONS
-                return pure(f"icmp {comparisons[name]} {llvm_type} {a}, {b}")
-            case "shr", [a, b]:
-                instruction = "ashr" if dtype.is_signed else "lshr"
-                return pure(f"{instruction} {llvm_type} {a}, {b}")
-            case "within", [index, extent]:  # as an unsigned number, a negative index is above any extent
-                return pure(f"icmp ult {llvm_type} {index}, {extent}")
-            case "select", [condition, a, b]:
-                return pure(f"select {type_of(BOOL, lanes)} {condition}, {llvm_type} {a}, {llvm_type} {b}")
-            case "min", [a, b]:
-                return write("select", write("lt", b, a), b, a)
-            case "max", [a, b]:
-                return write("select", write("lt", a, b), b, a)
-            case "neg", [a]:
-                return pure(f"fneg {llvm_type} {a}") if is_float else write("sub", literal(0, dtype, lanes), a)
-            case "not", [a]:
-                return pure(f"xor {llvm_type} {a}, {literal(-1, dtype, lanes)}")
-            # Floats have intrinsics for the rest.
-            case "fma", [a, b, c]:
-                return write("add", write("mul", a, b), c)
-            case "abs", [a]:
-                return write("select", write("lt", a, literal(0, dtype, lanes)), write("neg", a), a)
-            case "floor" | "ceil" | "round", [a]:
-                return a
-        raise ValueError(f"there is no primitive {name} on {dtype}")
-
-    def _integer_division(self, dtype: DType, lanes: int, a: str, b: str) -> str:
-        """Processors trap on `x / 0` and on `MIN / -1`. So those lanes divide by 1, and get their answer afterwards."""
-        write = partial(self._operation, dtype, lanes)
-        llvm_type = type_of(dtype, lanes)
-        zero = literal(0, dtype, lanes)
-        one = literal(1, dtype, lanes)
-        is_by_zero = write("eq", b, zero)
-        divisor = write("select", is_by_zero, one, b)
-        if dtype.is_signed:
-            is_by_minus_one = write("eq", b, literal(-1, dtype, lanes))
-            divisor = write("select", is_by_minus_one, one, divisor)
-            quotient = self.body.pure(f"sdiv {llvm_type} {a}, {divisor}")
-            quotient = write("select", is_by_minus_one, write("neg", a), quotient)
-        else:
-            quotient = self.body.pure(f"udiv {llvm_type} {a}, {divisor}")
-        return write("select", is_by_zero, zero, quotient)
 
     # Moving lanes
 
@@ -502,60 +375,9 @@ class ExpressionWriter:
             position = require_static(call.args[1]) if call.name == "lane" else 0
             return self.body.pure(f"extractelement {vector_type} {vector}, i32 {position}")
         picks = [min(position, source.lanes) for position in range(call.lanes)]  # past its end, a lane of zeros
-        return self._pick(vector_type, vector, "zeroinitializer", picks)
+        return write_shuffle(self.body, source.dtype, source.lanes, vector, "zeroinitializer", picks)
 
     def _shuffle(self, call: Call) -> str:
         first, second, *positions = call.args
         picks = [require_static(position) for position in positions]
-        return self._pick(type_of(call.dtype, first.lanes), self.value(first), self.value(second), picks)
-
-    def _pick(self, vector_type: str, first: str, second: str, picks: list[int]) -> str:
-        mask = f"<{len(picks)} x i32> <{elements(picks, INT32)}>"
-        return self.body.pure(f"shufflevector {vector_type} {first}, {vector_type} {second}, {mask}")
-
-    # Conversions
-
-    def _convert(self, call: Call, source: DType, value: str) -> str:
-        """Write a cast or a bitcast of `value`, whose type is `source`."""
-        result = call.dtype
-        old_type = type_of(source, call.lanes)
-        new_type = type_of(result, call.lanes)
-        if old_type == new_type:
-            return value
-        if call.name == "bitcast":
-            return self.body.pure(f"bitcast {old_type} {value} to {new_type}")
-        if result == BOOL:
-            return self._operation(source, call.lanes, "ne", value, literal(0, source, call.lanes))
-        if source.is_float and result.is_integer:
-            return self._float_to_integer(source, result, call.lanes, value)
-
-        widens = source == BOOL or source.bits < result.bits
-        if source.is_float:
-            instruction = "fpext" if widens else "fptrunc"
-        elif result.is_float:
-            instruction = "sitofp" if source.is_signed else "uitofp"
-        elif widens:
-            instruction = "sext" if source.is_signed else "zext"
-        else:
-            instruction = "trunc"
-        return self.body.pure(f"{instruction} {old_type} {value} to {new_type}")
-
-    def _float_to_integer(self, source: DType, result: DType, lanes: int, value: str) -> str:
-        """NaN becomes 0, and a value out of range the nearest limit. LLVM's plain conversion leaves both undefined."""
-        float_type = type_of(source, lanes)
-        result_type = type_of(result, lanes)
-        if result.max > INT32.max:
-            conversion = "fptosi" if result.is_signed else "fptoui"
-            intrinsic = f"{conversion}.sat.{suffix_of(result, lanes)}.{suffix_of(source, lanes)}"
-            return self.body.pure(self.body.intrinsic(intrinsic, result_type, (float_type, value)))
-
-        # That intrinsic takes vectors apart on x86, so narrow types are clamped here and go through int32.
-        on_floats = partial(self._operation, source, lanes)
-        is_number = on_floats("eq", value, value)
-        not_too_low = on_floats("max", value, literal(result.min, source, lanes))
-        number = on_floats("select", is_number, not_too_low, literal(0, source, lanes))
-        int32_type = type_of(INT32, lanes)
-        whole = self.body.pure(f"fptosi {float_type} {number} to {int32_type}")
-        fits = on_floats("lt", number, literal(result.max + 1, source, lanes))
-        whole = self._operation(INT32, lanes, "select", fits, whole, literal(result.max, INT32, lanes))
-        return whole if result == INT32 else self.body.pure(f"trunc {int32_type} {whole} to {result_type}")
+        return write_shuffle(self.body, call.dtype, first.lanes, self.value(first), self.value(second), picks)
