@@ -9,7 +9,7 @@ from pathlib import Path
 from string import Template
 
 from strop.codegen.back_ends import target_of
-from strop.codegen.cpu.dims import requirement_text
+from strop.codegen.cpu.size_errors import requirement_text
 from strop.codegen.feeds import shape_text
 from strop.codegen.program import Manifest
 from strop.errors import InputError

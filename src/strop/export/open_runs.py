@@ -66,7 +66,7 @@ class OpenRuns:
         return status
 
     def _status_of_main(self, f: SystemBuilder, address: Expr, status: Expr) -> None:
-        """It finds the cause as `dims.run_error` does. `interface.py` numbers the texts."""
+        """It finds the cause as `run_error` does. `interface.py` numbers the texts."""
         manifest = self._manifest
         sizes = manifest.sizes
         f.return_if(status >= 0, c_status(status))

@@ -17,6 +17,7 @@ from strop.codegen.cpu.draws import Draws
 from strop.codegen.cpu.late_outputs import LateOutput
 from strop.codegen.cpu.main import code_of, pool_of, raise_for_status
 from strop.codegen.cpu.native import LoadedMain, ThreadPool
+from strop.codegen.cpu.size_errors import run_error
 from strop.codegen.cpu.slots import Slots
 from strop.codegen.cpu.watcher import Watcher
 from strop.codegen.interface import raise_if_terminated
@@ -303,7 +304,7 @@ class NativeProgram:
             return NoRoomError(workspace.dims[self._layout.needed_room])
         shapes = dims.input_shapes_in(manifest, workspace.dims)  # of which those of caches are known only there
         shapes |= {name: array.shape for name, array in slots.checked(held).items()}  # which refuses a wrong shape
-        return dims.run_error(status, manifest, shapes, workspace.dims)
+        return run_error(status, manifest, shapes, workspace.dims)
 
     def last_course(self) -> Course:
         return dims.course_of(self._program.manifest, self._workspaces.idle[-1].dims)

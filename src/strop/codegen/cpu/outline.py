@@ -21,7 +21,7 @@ class Location(NamedTuple):
     offset: Dim
 
 
-class Call(NamedTuple):
+class CallOutline(NamedTuple):
     """The parts of a `KernelCall` that become code."""
 
     kernel: int
@@ -49,14 +49,14 @@ class OpenOutline(NamedTuple):
     axis_words: list[int]  # where each axis's symbol lies in `dims`
     conditions: list[Condition]  # on the axes
     later: tuple[Requirement, ...]  # those of the segments. Their numbers follow
-    layout: dims.Layout
+    layout: dims.DimsLayout
     caches: list[CacheSlots]
     settings: dict[Setting, int]  # the symbol of each
 
 
 class Outline(NamedTuple):
     checks: int
-    calls: list[list[Call]]  # by segment
+    calls: list[list[CallOutline]]  # by segment
     memory: tuple[SegmentMemory, ...]
     flow: Flow
     held: list[Location]
@@ -92,15 +92,24 @@ def outline_of(program: Program) -> Outline:
             return Location("buffer", tensor, offset)
         return Location("checks", 0, tensor - tensor_count)
 
-    calls: list[list[Call]] = [[] for _ in plan.memory]
+    calls: list[list[CallOutline]] = [[] for _ in plan.memory]
     for kernel, call in enumerate(manifest.calls):
         arguments = [locate(region, offset) for region, offset in call.arguments]
         if call.joins_previous:
             calls[call.segment][-1].siblings.append(arguments)
             continue
-        private_bytes = call.private_bytes if program.host_plan else manifest.private_bytes
-        needs = call.threads, call.cycles, private_bytes
-        own = Call(kernel, call.stages, arguments, call.symbols, call.elements, call.rounds, *needs, [])
+        own = CallOutline(
+            kernel=kernel,
+            stages=call.stages,
+            arguments=arguments,
+            symbols=call.symbols,
+            elements=call.elements,
+            rounds=call.rounds,
+            threads=call.threads,
+            cycles=call.cycles,
+            private_bytes=call.private_bytes if program.host_plan else manifest.private_bytes,
+            siblings=[],
+        )
         calls[call.segment].append(own)
     held = [locate(region, offset) for region, offset in plan.held]
     open_sizes = _open_outline(manifest, plan) if manifest.is_open else None

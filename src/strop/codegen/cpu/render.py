@@ -6,6 +6,7 @@ from strop.codegen.cpu.expressions import ExpressionWriter
 from strop.codegen.cpu.long_items import STOP_PARAMETERS, StoppableWriter, long_loops
 from strop.codegen.cpu.text import Body, elements, type_of
 from strop.codegen.kernel import Module
+from strop.ir.dtypes import FLOAT32
 from strop.ir.expr import Var
 from strop.ir.loops import LoopKernel, Stage, Table
 from strop.ir.sizes import range_of
@@ -27,7 +28,7 @@ def render_for_processor(kernel: LoopKernel, target: Target) -> Module:
     features = target.llvm_features(extensions)
     if "vpdpwssd" in dots:  # LLVM would split most of them in two, to shorten a wait that a tile's other sums hide
         features = ",".join(filter(None, [features, "+fast-dpwssd"]))
-    width = target.lanes * 32
+    width = target.lanes * FLOAT32.bits
     attributes = f'{unwinding(target)} "no-builtins" "min-legal-vector-width"="{width}" "prefer-vector-width"="{width}"'
     if features:  # as part of the text, they count in the kernel's digest
         attributes += f' "target-features"="{features}"'

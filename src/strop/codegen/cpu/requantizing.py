@@ -158,11 +158,9 @@ def _bytes_on_x86(floats: Sequence[Expr], zero: Expr) -> Expr:
 
 def _nearest_on_x86(x: Expr) -> Expr:
     if x.lanes == 16:
-        unused, all_lanes, current_rounding = (
-            with_lanes(constant(0, INT32), 16),
-            constant(-1, INT16),
-            constant(4, INT32),
-        )
+        unused = with_lanes(constant(0, INT32), 16)
+        all_lanes = constant(-1, INT16)
+        current_rounding = constant(4, INT32)
         return intrinsic("x86.avx512.mask.cvtps2dq.512", INT32, 16, x, unused, all_lanes, current_rounding)
     return intrinsic("x86.avx.cvt.ps2dq.256" if x.lanes == 8 else "x86.sse2.cvtps2dq", INT32, x.lanes, x)
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from strop.codegen.cpu import dims
 from strop.codegen.cpu.blocks import ARENA_BLOCK
 from strop.codegen.cpu.cache_checks import CacheChecks
-from strop.codegen.cpu.outline import Call, Location, OpenOutline, Outline
+from strop.codegen.cpu.outline import CallOutline, Location, OpenOutline, Outline
 from strop.codegen.cpu.pool import MOST_ITEMS
 from strop.codegen.cpu.siblings import run_siblings, sibling_arguments
 from strop.codegen.cpu.sizes import SizeWriter
@@ -35,9 +35,9 @@ _THREADS_WITH_ANY_SCRATCH = 8
 
 
 class _Launch(NamedTuple):
-    """A `Call` whose sizes have been computed."""
+    """A `CallOutline` whose sizes have been computed."""
 
-    call: Call
+    call: CallOutline
     stages: list[tuple[str, Expr]]
     symbols: list[Expr]
     rounds: dict[str, Expr]
@@ -201,7 +201,7 @@ class SegmentWriter:
         total = minimum(sum(counts[1:], counts[0]) * cycles.an_element, float(MOST_CYCLES))
         return self._host.let(maximum(cast(total, INDEX), cycles.least), "cycles")
 
-    def _launch_of(self, call: Call, cycles: Expr) -> _Launch:
+    def _launch_of(self, call: CallOutline, cycles: Expr) -> _Launch:
         """Compute what a call needs, and refuse sizes that its kernel or the pool cannot take."""
         sizes = self._sizes
         for location in chain(call.arguments, *call.siblings):

@@ -39,8 +39,10 @@ class StatementWriter:
                 self._store(statement)
             case Prefetch(pointer, soon):
                 address = ("ptr", self.expressions.value(pointer.address))
-                read, locality, data = ("i32", "0"), ("i32", "3" if soon else "2"), ("i32", "1")
-                self.body.do(self.body.intrinsic("prefetch.p0", "void", address, read, locality, data))
+                for_reading = ("i32", "0")
+                locality = ("i32", "3" if soon else "2")
+                of_data = ("i32", "1")
+                self.body.do(self.body.intrinsic("prefetch.p0", "void", address, for_reading, locality, of_data))
             case MatrixStatement():
                 write_matrix_statement(self.expressions, statement)
             case Loop(var, start, stop, inner):

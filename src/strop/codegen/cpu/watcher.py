@@ -1,4 +1,4 @@
-"""Let Python have a say while native code runs: signal handlers, and the `terminate` of a run's options."""
+"""Let Python stop a run of native code, through a signal handler or the `terminate` of the run's options."""
 
 import threading
 from collections.abc import Iterator

@@ -17,6 +17,7 @@ from strop.codegen.back_ends import target_of
 from strop.codegen.cpu import dims
 from strop.codegen.cpu.main import code_of, raise_for_status
 from strop.codegen.cpu.repeater import repeater_buffers, repeater_dims, repeater_object
+from strop.codegen.cpu.size_errors import run_error, size_error
 from strop.codegen.feeds import checked_feeds, contiguous, open_feeds
 from strop.codegen.guarded import POISON, SCRATCH_MARGIN, Guarded
 from strop.codegen.interface import KERNELS_KEPT, NOISE, TimedCalls
@@ -260,10 +261,10 @@ class _ModelRequest:
         self.dims[dims.FIRST_SIZE : dims.FIRST_SIZE + len(given)] = given
 
     def _early_refusal(self, status: int, nbytes: int = 0) -> ShapeError:
-        return dims.size_error(status, self._manifest.sizes, self._shapes, nbytes, limits.MOST_BYTES)
+        return size_error(status, self._manifest.sizes, self._shapes, nbytes, limits.MOST_BYTES)
 
     def refusal(self, result: RunResult) -> StropError:
-        return dims.run_error(result.status, self._manifest, self._shapes, result.dims)
+        return run_error(result.status, self._manifest, self._shapes, result.dims)
 
     def output_types(self, result: RunResult) -> list[TensorType]:
         """Return the outputs' types as a run has reported them."""
