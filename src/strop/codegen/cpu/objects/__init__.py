@@ -1,4 +1,4 @@
-"""Object files apart from their format, and merging several into one.
+"""An object file in a form that is the same for ELF, Mach-O and COFF, and the merging of several into one.
 
 A compiled model holds an object for each kernel, and two models may well share a kernel. Merging makes all those
 symbols local, as `ld -r` and `objcopy` would, with no linker for the target at hand.
@@ -7,11 +7,8 @@ symbols local, as `ld -r` and `objcopy` would, with no linker for the target at 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
-from typing import TypeAlias
 
 from strop.ir.loops import round_up
-
-Piece: TypeAlias = bytes | memoryview
 
 
 class SectionKind(Enum):
@@ -26,11 +23,11 @@ class SectionKind(Enum):
 class Pieces:
     """Bytes that are joined only as they are written, so that weights are never copied."""
 
-    def __init__(self, *parts: Piece) -> None:
+    def __init__(self, *parts: bytes | memoryview) -> None:
         self.parts = list(parts)
         self.size = sum(map(len, parts))
 
-    def add(self, *parts: Piece, alignment: int = 1) -> int:
+    def add(self, *parts: bytes | memoryview, alignment: int = 1) -> int:
         """Append the parts, and return the offset at which they start."""
         start = round_up(self.size, alignment)
         self.parts += [bytes(start - self.size), *parts]
@@ -73,12 +70,13 @@ class ObjectFile:
     symbols: list[ObjectSymbol]
 
 
-def defining(name: str, kind: SectionKind, alignment: int, contents: Piece) -> ObjectFile:
+def defining(name: str, kind: SectionKind, alignment: int, contents: bytes | memoryview) -> ObjectFile:
+    """Return an object that holds only these bytes, under one global name."""
     return ObjectFile([Section(kind, alignment, Pieces(contents))], [ObjectSymbol(name, 0)])
 
 
 def merged(objects: Iterable[ObjectFile], exports: Mapping[str, str]) -> ObjectFile:
-    """One section of each kind. Only `exports` stay global, under their new names.
+    """Return one object with one section of each kind. Only `exports` stay global, under their new names.
 
     Local symbols come first, then exports, then undefined ones, as ELF and Mach-O ask.
     """
@@ -106,8 +104,16 @@ def merged(objects: Iterable[ObjectFile], exports: Mapping[str, str]) -> ObjectF
                 symbol = replace(symbol, section=number, offset=start + symbol.offset)
             symbols.append(symbol)
 
+    return _with_symbols_resolved(sections, symbols, exports)
+
+
+def _with_symbols_resolved(
+    sections: list[Section], symbols: list[ObjectSymbol], exports: Mapping[str, str]
+) -> ObjectFile:
+    """Join each use of a global name to its definition, and number the symbols that are left."""
     definitions = {x.name: x for x in symbols if x.is_global and x.section is not None}
-    resolved = [_finished(definitions.get(x.name, x) if x.is_global else x, exports) for x in symbols]
+    defined = [definitions.get(symbol.name, symbol) if symbol.is_global else symbol for symbol in symbols]
+    resolved = [_exported_or_hidden(symbol, exports) for symbol in defined]
     ordered = sorted(dict.fromkeys(resolved), key=_place_in_table)
     numbers = {symbol: number for number, symbol in enumerate(ordered)}
     for section in sections:
@@ -122,7 +128,7 @@ def _place_in_table(symbol: ObjectSymbol) -> tuple[bool, bool, str]:
     return symbol.is_global, symbol.section is None, symbol.name if symbol.is_global else ""
 
 
-def _finished(symbol: ObjectSymbol, exports: Mapping[str, str]) -> ObjectSymbol:
+def _exported_or_hidden(symbol: ObjectSymbol, exports: Mapping[str, str]) -> ObjectSymbol:
     if symbol.section is None:
         return symbol
     if symbol.is_global and symbol.name in exports:

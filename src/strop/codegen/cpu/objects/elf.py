@@ -144,8 +144,9 @@ def _symbol_table(symbols: list[ObjectSymbol]) -> tuple[Pieces, Pieces]:
     for symbol in symbols:
         binding = _STB_GLOBAL if symbol.is_global else 0
         kind = _STT_FUNC if symbol.function_bytes else 0
-        place = _from_one(symbol.section), symbol.offset, symbol.function_bytes
-        entries.add(_SYMBOL.pack(names.add_text(symbol.name), binding | kind, 0, *place))
+        name_offset = names.add_text(symbol.name)
+        home = _from_one(symbol.section)
+        entries.add(_SYMBOL.pack(name_offset, binding | kind, 0, home, symbol.offset, symbol.function_bytes))
     return entries, names
 
 
