@@ -59,6 +59,17 @@ def test_only_weights_that_fit_and_that_memory_holds_up_are_offered():
     assert offered(classifier(weights)) == set()
 
 
+@pytest.mark.parametrize("precision", ["weights_float16", "weights_int8"])
+def test_a_precision_that_a_node_cannot_have_is_refused(precision):
+    model = parser.parse_model("""
+        <ir_version: 8, opset_import: ["": 17]>
+        layer (float[1, 4, 8, 8] x, float[4, 4, 3, 3] w) => (float[1, 4, 6, 6] y) { y = Conv(x, w) }
+    """)
+    prepared = prepare(model, Options.of(target="avx2"))
+    with pytest.raises(strop.InputError, match=f"node 'y' the precision {precision}, which that node cannot have"):
+        prepared.narrowed({"y": precision})
+
+
 @pytest.mark.system
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_a_tied_embedding_stays_tied(precision, tmp_path):
