@@ -11,6 +11,9 @@ from typing import TypeAlias
 
 from strop.graph.graph import Constant, Node, Value
 from strop.ops import Elementwise, Reduce
+from types import UnionType
+from strop.graph.graph import Graph
+from strop.ops import Op
 
 Pattern: TypeAlias = "str | float | tuple[Pattern, ...] | list[Pattern]"
 
@@ -40,6 +43,18 @@ def function_of(value: Value) -> str | None:
 def scalar(value: Value) -> float | None:
     """Return the number in a constant of one element, and None for any other value."""
     return value.array.item() if isinstance(value, Constant) and value.type.size == 1 else None
+
+
+def with_one_reader(graph: Graph) -> set[Value]:
+    """Return the values that only one node reads, and that are no results. A pass may change these for that node."""
+    return {value for value, readers in graph.consumers().items() if len(readers) == 1} - set(graph.results)
+
+
+def before_views(value: Value, kinds: type[Op] | UnionType) -> Value:
+    """Go back over the views of some kinds, such as `Reshape | Transpose`, and return the first other value."""
+    while isinstance(value, Node) and isinstance(value.op, kinds):
+        value = value.inputs[0]
+    return value
 
 
 def matches(pattern: Pattern, value: Value, so_far: Match | None = None) -> Iterator[Match]:

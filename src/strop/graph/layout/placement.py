@@ -41,6 +41,7 @@ from strop.ops.matmul import AnyMatMul
 from strop.ops.movement import Movement
 from strop.ops.quantization import QuantizationParameters
 from strop.ops.rotary import Rotate
+from strop.graph.patterns import before_views
 
 _MOST_VIEW_ORIGINS = 8  # names of earlier views that a view passes on; a chain of views may be very long
 
@@ -75,11 +76,6 @@ def _first_rows(place: Placement, axis: int, count: Dim) -> Placement:
     return dataclasses.replace(place, operand=replace(place.operand, shape=(*shape[:axis], count, *shape[axis + 1 :])))
 
 
-def _before_views(value: Value) -> Value:
-    """Return the first value that has the same elements, in any order."""
-    while isinstance(value, Node) and isinstance(value.op, Reshape | Transpose):
-        (value,) = value.inputs
-    return value
 
 
 def _sums_channels(node: Node) -> bool:
@@ -126,7 +122,7 @@ class Placer:
         # Memory can be given out only for the nodes of the present segment, since later sizes are not known yet.
         self.controls_before = segment_numbers(graph)
         finders = (node for node in graph.nodes if isinstance(node.op, QuantizationParameters))
-        self.wants_header = {_before_views(node.inputs[0]) for node in finders} if shared.finds_ranges else set()
+        self.wants_header = {before_views(node.inputs[0], Reshape | Transpose) for node in finders} if shared.finds_ranges else set()
         self.headers: dict[Value, Storage] = {}  # for those of them whose own kernel has filled one
         self.reordered: dict[tuple[Value, Order], Placement] = {}  # copies, which several readers can share
         self.starts: dict[Node, list[int]] = {}  # kept, since a concatenation may have thousands of parts
@@ -163,7 +159,7 @@ class Placer:
         return self.shared.constants[value]
 
     def _header_for(self, parameters: Node) -> Placement | None:
-        storage = self.headers.get(_before_views(parameters.inputs[0]))
+        storage = self.headers.get(before_views(parameters.inputs[0], Reshape | Transpose))
         return Placement(storage, Operand.dense(parameters.type)) if storage else None
 
     def _is_in_one_segment(self, value: Value, later: Node) -> bool:

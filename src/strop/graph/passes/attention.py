@@ -29,6 +29,7 @@ from strop.ir.tensor import Shape
 from strop.ops import Elementwise, Expand, MatMul, Op, Reshape, Softmax, Transpose
 from strop.ops.attention import Attention, AttentionWeights, MaskedSoftmax
 from strop.ops.epilogue import Argument, EpilogueStep
+from strop.graph.patterns import before_views
 
 _MOST_NODES = 16  # between the two products
 _LEAST_WEIGHTS = 1 << 20  # elements; fewer scores stay in the cache between a product and a softmax anyway
@@ -95,7 +96,7 @@ def _attention_node(chain: Sequence[Node], current: Mapping[Value, Value], masks
     before = work[: work.index(softmaxes[0])]
     after = work[work.index(softmaxes[0]) + 1 :]
     guards = matches(("where", ("is_nan", "p"), 0, "p"), after[-1]) if len(after) == 2 else ()
-    if after and not any(_before_reshapes(match.values["p"]) is softmaxes[0] for match in guards):
+    if after and not any(before_views(match.values["p"], Reshape) is softmaxes[0] for match in guards):
         return None
     scores = _scores(chain, before, current, masks)
     is_masked = isinstance(softmaxes[0].op, MaskedSoftmax)
@@ -172,7 +173,7 @@ def _scores(
 
     def operand_for(x: Value) -> Value:
         if x in chain:
-            return renamed[_before_reshapes(x)]
+            return renamed[before_views(x, Reshape)]
         mask = _without_extra_axes(renamed.get(x, x), batch)
         mask, nodes = masks.taken_apart(mask) if masks else (mask, [])
         group.extend([node for node in nodes if node not in group])
@@ -187,10 +188,6 @@ def _scores(
     return _Scores(batch, queries, keys, read, steps, origins)
 
 
-def _before_reshapes(value: Value) -> Value:
-    while isinstance(value, Node) and isinstance(value.op, Reshape):
-        value = value.inputs[0]
-    return value
 
 
 def _without_scale(x: Value, origins: list[str], depth: int = _MOST_NODES) -> tuple[Value, float]:

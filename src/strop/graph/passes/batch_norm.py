@@ -13,6 +13,7 @@ from strop.graph.graph import Constant, Graph, Node, Value
 from strop.graph.narrow import narrow_dtype
 from strop.ir.loops import Array
 from strop.ops import Conv, ConvTranspose, Elementwise, MatMul
+from strop.graph.patterns import with_one_reader
 
 _ADD = Elementwise("add")
 _MUL = Elementwise("mul")
@@ -20,15 +21,14 @@ _CANCELLING = 1 << 12  # a bias this many times larger than its sum with a shift
 
 
 def fold_batch_norm(graph: Graph) -> Graph:
-    consumers = graph.consumers()
-    outputs = set(graph.results)
+    has_one_reader = with_one_reader(graph)
     read_once: set[Value] = set()  # values with one reader, which may therefore be changed
 
     def fold(node: Node, original: Node) -> Value:
         result = node
         with suppress(FloatingPointError), np.errstate(over="raise"):  # then the weights stay as they are
             result = _fold(node, read_once) or node
-        if len(consumers[original]) == 1 and original not in outputs:
+        if original in has_one_reader:
             read_once.add(result)
         return result
 
@@ -72,9 +72,10 @@ def _with_constant(node: Node, ops: tuple[Elementwise, ...], read_once: set[Valu
     """Match `op(value, finite constant)` in either order, where nothing else reads the value."""
     if node.op in ops and node.dtype.is_float:
         for value, other in (node.inputs, node.inputs[::-1]):
-            if isinstance(value, Node) and value in read_once and value.shape == node.shape:  # noqa: SIM102
-                if isinstance(other, Constant) and np.isfinite(other.array).all():
-                    return value, other.array
+            if not isinstance(value, Node) or value not in read_once or value.shape != node.shape:
+                continue
+            if isinstance(other, Constant) and np.isfinite(other.array).all():
+                return value, other.array
     return None
 
 

@@ -12,6 +12,7 @@ from strop.ops import Elementwise, Expand, Normalize, Softmax
 from strop.ops.conv import AnyConv
 from strop.ops.matmul import AnyMatMul
 from strop.ops.window import Windowed
+from strop.graph.patterns import with_one_reader
 
 _MOST_NODES = 16  # that one broadcast moves past
 
@@ -19,8 +20,7 @@ NewSizes = dict[int, Dim]  # by axis, counted from the end as -1, -2...
 
 
 def broadcast_early(graph: Graph) -> Graph:
-    consumers = graph.consumers()
-    results = set(graph.results)
+    has_one_reader = with_one_reader(graph)
     read_once: set[Value] = set()
 
     def expanded(x: Value, sizes: NewSizes, origins: tuple[str, ...], nodes_left: int) -> Value:
@@ -42,7 +42,7 @@ def broadcast_early(graph: Graph) -> Graph:
         result: Value = node
         if sizes := _run_time_sizes(node):
             result = expanded(node.inputs[0], sizes, node.origins, _MOST_NODES)
-        if len(consumers[original]) == 1 and original not in results:
+        if original in has_one_reader:
             read_once.add(result)
         else:
             read_once.discard(result)

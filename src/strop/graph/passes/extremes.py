@@ -10,6 +10,7 @@ from strop.graph.graph import Graph, Node, Value
 from strop.graph.patterns import function_of
 from strop.ir.sizes import surely
 from strop.ops import Elementwise, Reduce
+from strop.graph.patterns import with_one_reader
 
 _RISING = ("sigmoid", "tanh", "softplus", "exp", "erf")
 _FALLING_THEN_RISING = ("gelu", "gelu_tanh", "mish")  # so they are greatest at one end of any range
@@ -17,8 +18,7 @@ _LEAST_REDUCED = 16  # elements that go into one result; a maximum of none would
 
 
 def take_maxima_early(graph: Graph) -> Graph:
-    consumers = graph.consumers()
-    results = set(graph.results)
+    has_one_reader = with_one_reader(graph)
 
     def swap(node: Node, original: Node) -> Value:
         if not isinstance(node.op, Reduce) or node.op.reducer != "max":
@@ -29,7 +29,7 @@ def take_maxima_early(graph: Graph) -> Graph:
             return node
         (x,) = activation.inputs
         axes = node.op.axes
-        is_read_once = len(consumers[original.inputs[0]]) == 1 and original.inputs[0] not in results
+        is_read_once = original.inputs[0] in has_one_reader
         if not is_read_once or not surely(prod(x.shape[axis] for axis in axes) >= _LEAST_REDUCED):
             return node
 

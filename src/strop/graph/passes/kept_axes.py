@@ -10,7 +10,7 @@ from strop.ir.tensor import Shape
 from strop.ops import Elementwise, Expand, Reduce, Reshape
 from strop.ops.base import broadcast_shapes
 
-_LONGEST_FORMULA = 16  # nodes after a reduction
+_MOST_NODES = 16  # after a reduction
 
 
 def keep_reduced_axes(graph: Graph) -> Graph:
@@ -35,7 +35,7 @@ def keep_reduced_axes(graph: Graph) -> Graph:
                 statistics.add(node)
             elif tensors and all(x in twins and x.shape == node.shape for x in tensors):
                 depth = 1 + max(depths.get(x, 0) for x in tensors)
-                if len({twins[x].shape for x in tensors}) == 1 and depth <= _LONGEST_FORMULA:
+                if len({twins[x].shape for x in tensors}) == 1 and depth <= _MOST_NODES:
                     operands = [twins.get(x) or _without_axes(x) for x in node.inputs]
                     twins[node] = Node.of(node.op, operands, node.origins)
                     depths[node] = depth

@@ -9,11 +9,11 @@ from strop.ops import Concat, Elementwise, Op, Reduce, Reshape, Transpose
 from strop.ops.matmul import AnyMatMul
 from strop.ops.movement import Movement
 from strop.ops.packed import PackedMatMul
+from strop.graph.patterns import with_one_reader
 
 
 def delay_views(graph: Graph) -> Graph:
-    consumers = graph.consumers()
-    results = set(graph.results)
+    has_one_reader = with_one_reader(graph)
     read_once: set[Value] = set()
     row_major: set[Value] = set()  # products, reductions and their epilogues; elsewhere an operand's reshape might copy
 
@@ -43,7 +43,7 @@ def delay_views(graph: Graph) -> Graph:
         is_epilogue = isinstance(node.op, Elementwise) and not row_major.isdisjoint(node.inputs)
         if is_epilogue or isinstance(node.op, AnyMatMul | PackedMatMul | Reduce):
             row_major.add(node)
-        if len(consumers[original]) == 1 and original not in results:
+        if original in has_one_reader:
             read_once.add(node)
         return node
 

@@ -11,6 +11,7 @@ from strop.graph.patterns import Pattern, matches
 from strop.ir.dtypes import FLOAT32, INT64
 from strop.ir.sizes import nominal
 from strop.ops import Elementwise, Gather, MatMul, Reshape
+from strop.graph.patterns import with_one_reader
 
 _IS_HOT: Pattern = [("equal", "index", "classes"), ("equal", "classes", "index")]
 _ONE_HOT: Pattern = [("to_float32", _IS_HOT), ("where", _IS_HOT, 1, 0)]
@@ -67,8 +68,7 @@ def _rows(weights: Constant, index: Value, first: int, origins: list[str]) -> No
 
 
 def fold_into_tables(graph: Graph) -> Graph:
-    consumers = graph.consumers()
-    results = set(graph.results)
+    has_one_reader = with_one_reader(graph)
     lookups: set[Value] = set()  # gathers of rows from a small constant, each with one reader
 
     def fold(node: Node, original: Node) -> Value:
@@ -76,7 +76,7 @@ def fold_into_tables(graph: Graph) -> Graph:
             variables = {x for x in node.inputs if not isinstance(x, Constant)}
             if len(variables) == 1 and variables <= lookups:
                 node = _applied_to_table(node, variables.pop()) or node
-        if node.op == Gather(0) and len(consumers[original]) == 1 and original not in results:
+        if node.op == Gather(0) and original in has_one_reader:
             table = node.inputs[0]
             if isinstance(table, Constant) and table.type.size <= min(_LARGEST_TABLE, nominal(node.type.size)):
                 lookups.add(node)

@@ -27,6 +27,7 @@ from strop.ir.tensor import TensorType
 from strop.ops import Gather, MatMul, Transpose
 from strop.ops.movement import Movement
 from strop.ops.packed import PackedGather, PackedMatMul
+from strop.graph.patterns import before_views
 
 _LEAST_BLOCK = 8  # weights; with fewer, their scales and the unused bits of their lines take as much room as floats
 _LONGEST_BLOCK = 256
@@ -60,7 +61,7 @@ def pack_weights(graph: Graph) -> Graph:
     def is_wanted(x: Value, weights: _Weights) -> bool:
         if not has_integer_activations:
             return True
-        activations = _decoded(x)
+        activations = quantized(before_views(x, Movement))
         if not weights.block:
             return activations is None and weights.integers.shape in tables
         return activations is None or not is_worth_splitting(activations, weights.block, weights.integers.shape[1])
@@ -115,10 +116,6 @@ def _pack_lookups(graph: Graph) -> Graph:
     return graph.rewrite(rule)
 
 
-def _decoded(x: Value) -> Quantized | None:
-    while isinstance(x, Node) and isinstance(x.op, Movement):
-        x = x.inputs[0]
-    return quantized(x)
 
 
 def _weights(value: Value, depth_axis: int) -> _Weights | None:
