@@ -22,6 +22,7 @@ from strop.ops import Elementwise, Expand, Op, Reshape, Slice
 from strop.ops.attention import Attention, AttentionWeights
 from strop.ops.control import Result
 from strop.ops.movement import Movement
+from strop.ops.movement import slice_along
 
 
 def with_last_rows(graph: Graph, presents: Container[str], new_rows: set[Dim], most: Dim) -> Graph | None:
@@ -56,9 +57,8 @@ def _cut_outputs(graph: Graph, wanted: Mapping[int, int], most: Dim) -> tuple[Gr
 
     @cache
     def last_rows(value: Value, axis: int, origin: str) -> Value:
-        shape = _shortened(value.type, axis, most).shape
-        starts = tuple(size - kept for size, kept in zip(value.shape, shape))
-        view = Node.of(Slice(starts, (1,) * len(shape), shape), [value], [origin])
+        kept = least(value.shape[axis], most)
+        view = Node.of(slice_along(value.shape, axis, value.shape[axis] - kept, kept), [value], [origin])
         return Node.of(Elementwise("identity"), [view], [f"{origin}:last_rows"])
 
     def cut(node: Node, original: Node) -> Value:

@@ -110,6 +110,13 @@ class Slice(Movement):
         return tuple(at * step + start for at, start, step in zip(index, self.starts, self.steps))
 
 
+def slice_along(shape: Shape, axis: int, start: Dim, count: Dim) -> Slice:
+    """Return the slice that keeps `count` positions of one axis of a shape, and the whole of the other axes."""
+    axis %= len(shape)
+    starts = tuple(start if other == axis else 0 for other in range(len(shape)))
+    return Slice(starts, (1,) * len(shape), (*shape[:axis], count, *shape[axis + 1 :]))
+
+
 @dataclass(frozen=True)
 class Expand(Movement):
     """Broadcast against `shape`. Where an open size meets another size, it must be that size or 1 in each run."""

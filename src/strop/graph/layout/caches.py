@@ -28,6 +28,7 @@ from strop.ops import Concat, Reshape, Slice, Transpose
 from strop.ops.cache import LatestRows, WriteRows
 from strop.ops.control import Control, Result
 from strop.ops.movement import Movement
+from strop.ops.movement import slice_along
 
 _MOST_STEPS = 32  # between a present and its past. An unrolled loop may have thousands of views or concatenations
 
@@ -265,7 +266,6 @@ class _Trace:
 
 
 def _part(window: Window, axis: int, start: Dim, part: Value) -> Window:
-    rank = len(part.shape)
-    found = window.after(Slice(tuple(start if other == axis else 0 for other in range(rank)), (1,) * rank, part.shape))
+    found = window.after(slice_along(part.shape, axis, start, part.shape[axis]))
     assert found is not None
     return found

@@ -42,6 +42,7 @@ from strop.ops.movement import Movement
 from strop.ops.quantization import QuantizationParameters
 from strop.ops.rotary import Rotate
 from strop.graph.patterns import before_views
+from strop.ops.movement import slice_along
 
 _MOST_VIEW_ORIGINS = 8  # names of earlier views that a view passes on; a chain of views may be very long
 
@@ -194,8 +195,7 @@ class Placer:
             self.starts[concat] = op.starts(*(part.shape for part in concat.inputs))
         start = self.starts[concat][number]
         shape = concat.inputs[number].shape
-        corner = tuple(start if axis == op.axis else 0 for axis in range(len(shape)))
-        window = _view(self.places[concat], Slice(corner, (1,) * len(shape), shape))
+        window = _view(self.places[concat], slice_along(shape, op.axis, start, shape[op.axis]))
         assert window is not None
         return window
 

@@ -12,6 +12,7 @@ from strop.ir.sizes import is_open
 from strop.ir.substitution import has_open_sizes
 from strop.ops import Concat, Expand, Slice
 from strop.ops.rotary import Rotate
+from strop.ops.movement import slice_along
 
 _PATTERN = ("add", ("mul", "x", "cos"), ("mul", "swapped", "sin"))
 
@@ -48,7 +49,7 @@ def _swap_origins(swapped: Value, x: Value) -> list[str] | None:
     for match in matches(("neg", "second"), negated):
         origins = [*match.origins, *swapped.origins]
         for part, start in ((first, 0), (match.values["second"], half)):
-            wanted = Slice((*[0] * (rank - 1), start), (1,) * rank, (*x.shape[:-1], half))
+            wanted = slice_along(x.shape, -1, start, half)
             if not isinstance(part, Node) or part.op != wanted or part.inputs[0] is not x:
                 return None
             origins += part.origins

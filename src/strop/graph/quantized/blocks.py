@@ -16,6 +16,7 @@ from strop.graph.quantized.nodes import NodeMaker, Quantized, compacted, quantiz
 from strop.ir.dtypes import UINT8
 from strop.ir.loops import Array
 from strop.ops import MatMul, Slice
+from strop.ops.movement import slice_along
 
 _SHORTEST_BLOCK = 32  # terms; with fewer, reading and writing the partial sums costs more than integers save
 _MOST_BLOCKS = 256  # each is a kernel
@@ -65,15 +66,14 @@ def _matrix(parameter: Value | None) -> Array:
 
 
 def _columns(make: NodeMaker, x: Quantized, block: range) -> Value:
-    *outer, _ = x.integers.shape
-    view = Slice((*[0] * len(outer), block.start), (1,) * (len(outer) + 1), (*outer, len(block)))
+    view = slice_along(x.integers.shape, -1, block.start, len(block))
     return make.decode(x._replace(integers=make.emit(view, x.integers)))
 
 
 def _rows(make: NodeMaker, weights: Quantized, block: range) -> Value:
     integers = weights.integers
     assert isinstance(integers, Constant)
-    view = Slice((block.start, 0), (1, 1), (len(block), integers.shape[1]))
+    view = slice_along(integers.shape, 0, block.start, len(block))
     rows = deferred(view.output_type(integers.type), view.evaluate, [integers])
     scale, zero = (compacted(x.take([block.start], axis=0, mode="clip")) for x in map(_matrix, weights[1:]))
     return make.decode(Quantized(rows, scale, zero))

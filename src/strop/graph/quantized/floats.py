@@ -27,6 +27,7 @@ from strop.ops import Conv, ConvTranspose, Gather, MatMul, Slice, Transpose
 from strop.ops.integer_products import IntegerProduct
 from strop.ops.movement import Movement
 from strop.ops.packed import PackedGather, PackedMatMul
+from strop.ops.movement import slice_along
 
 _EXACT = 2**24  # float32 holds every whole number up to this
 _BYTE_RANGE = 255  # the greatest distance of a byte from its zero point
@@ -144,9 +145,7 @@ def _exact_product(make: NodeMaker, node: Node) -> Value | None:
 def _sliced(make: NodeMaker, x: Value, axis: int, span: range) -> Value:
     if len(span) == x.shape[axis]:
         return x
-    starts = tuple(span.start if other == axis else 0 for other in range(len(x.shape)))
-    sizes = (*x.shape[:axis], len(span), *x.shape[axis + 1 :])
-    return make.emit(Slice(starts, (1,) * len(sizes), sizes), x)
+    return make.emit(slice_along(x.shape, axis, span.start, len(span)), x)
 
 
 def _channels_of_groups(make: NodeMaker, x: Value, groups: int, span: range) -> Value:

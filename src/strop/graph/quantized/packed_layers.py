@@ -28,6 +28,7 @@ from strop.ir.sizes import is_open
 from strop.ops import Elementwise, Normalize, Slice
 from strop.ops.epilogue import Argument, EpilogueStep
 from strop.ops.packed import PANEL, PackedGather, PackedMatMul
+from strop.ops.movement import slice_along
 
 _LONGEST_GATE = 12  # steps
 
@@ -131,9 +132,6 @@ def _matrix(product: Node) -> PackedMatrix:
     return PackedMatrix.of(product.op.encoding, product.inputs)
 
 
-def _columns(product: Node, start: int, count: int) -> Slice:
-    rank = len(product.shape)
-    return Slice((*[0] * (rank - 1), start), (1,) * rank, (*product.shape[:-1], count))
 
 
 def _take_gates(graph: Graph) -> Graph:
@@ -162,7 +160,7 @@ def _take_gates(graph: Graph) -> Graph:
 def _halves(product: Node, readers: Sequence[Node]) -> tuple[Node, Node] | None:
     """Return the views of its left and of its right half, if it has no other readers."""
     half, rest = divmod(product.shape[-1], 2)
-    views = _columns(product, 0, half), _columns(product, half, half)
+    views = slice_along(product.shape, -1, 0, half), slice_along(product.shape, -1, half, half)
     if len(readers) == 2 and not rest:
         for left, right in permutations(readers):
             if (left.op, right.op) == views:
@@ -230,7 +228,8 @@ def _join_siblings(graph: Graph) -> Graph:
         if biases.any():
             whole = make.apply("add", whole, Constant.of(biases))
         for part, start in zip(parts, starts):
-            views[ends[part][0]] = Node.of(_columns(part, start, part.shape[-1]), [whole], part.origins)
+            last_node, _ = ends[part]
+            views[last_node] = Node.of(slice_along(part.shape, -1, start, part.shape[-1]), [whole], part.origins)
     return _replaced(graph, views)
 
 
