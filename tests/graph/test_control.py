@@ -7,7 +7,7 @@ import strop
 from strop.compiler.driver import compile_model
 from strop.compiler.options import Options
 from strop.compiler.prepare import prepare
-from strop.graph.builder import Span, build
+from strop.graph.builder import AxisRange, build
 from strop.graph.composites.control import branch, flag
 from strop.graph.composites.loops import Turn, loop
 from strop.graph.flow import LoopStep
@@ -119,7 +119,7 @@ def test_the_parts_of_a_stack_must_have_one_shape():
         def body(inner, turn, carried):
             length = turn // 2 + 1
             inner.require(length <= x.shape[0], "too short")
-            return Turn([], [inner.slice(inner.capture(x), {0: Span(0, length)})])
+            return Turn([], [inner.slice(inner.capture(x), {0: AxisRange(0, length)})])
 
         g.output("y", loop(g, count, [], body)[1][0])
 
@@ -152,7 +152,7 @@ def test_a_carried_value_grows_in_place():
 
         def body(inner, turn, carried):
             series, _ = carried
-            last_two = inner.slice(series, {0: Span(series.shape[0] - 2, 2)})
+            last_two = inner.slice(series, {0: AxisRange(series.shape[0] - 2, 2)})
             return Turn([inner.concat([series, last_two, inner.apply("add", last_two, 1)], 0), series])
 
         g.require(x.shape[0] >= 2, "too short")

@@ -15,14 +15,14 @@ from strop.graph.task import Operand, Task, Variant
 from strop.ir.sizes import symbol
 from strop.ir.tensor import TensorType
 from strop.ops import Elementwise
-from strop.ops.resize import Repeat
+from strop.ops.resize import RepeatElements
 from strop.targets import TARGETS
 from strop.templates import Workload
 from strop.templates.auto import Auto
 
 
 def upsampling(shape, factor):
-    task = Task(Repeat((2, factor)), (TensorType(shape, "uint8"),))
+    task = Task(RepeatElements((2, factor)), (TensorType(shape, "uint8"),))
     return Variant(task, (Operand.dense(task.inputs[0]),), Operand.dense(task.output))
 
 

@@ -26,7 +26,7 @@ from strop.ir.tensor import TensorType, compute, reduce, scan
 from strop.ops.determinant import Determinant
 from strop.ops.non_zero import TrueIndices
 from strop.ops.recurrent import Lstm
-from strop.ops.resize import Repeat
+from strop.ops.resize import RepeatElements
 from strop.ops.scatter import Scatter
 from strop.ops.sorting import SortRows
 from strop.ops.suppression import KeptBoxes
@@ -133,7 +133,7 @@ def movement(draw):
             (ops.Reshape((B, 2, 3 * A)), [(A, 6, B)]),
             (ops.Reshape((A * B * C,)), [(A, B, C)]),
             (ops.Slice((C, B - 1), (2, -1), (A, B)), [(2 * A + C, B)]),
-            (Repeat((2, 1, 3)), [(A, 5, B)]),
+            (RepeatElements((2, 1, 3)), [(A, 5, B)]),
             (ops.Expand((A, B, C)), [(B, 1)]),
         ]
     )

@@ -57,7 +57,7 @@ class SourceCoordinates(Op):
 
 
 @dataclass(frozen=True)
-class Repeat(Op):
+class RepeatElements(Op):
     """Each element, `factors[axis]` times over along each axis."""
 
     kind: ClassVar[str] = "repeat"

@@ -18,7 +18,7 @@ data into sizes, and `composites/control.py` and `loops.py` build branches and l
 from strop.graph.builder.nodes import ModelValue, computed_dtype
 from strop.graph.builder.operands import BOOLS, FLOATS, INTEGERS, NUMBERS, normalize_axes, normalize_axis, require_dtype
 from strop.graph.builder.scopes import GraphBuilder, build
-from strop.graph.builder.tensors import Span
+from strop.graph.builder.tensors import AxisRange
 
 __all__ = [
     "BOOLS",
@@ -27,7 +27,7 @@ __all__ = [
     "NUMBERS",
     "GraphBuilder",
     "ModelValue",
-    "Span",
+    "AxisRange",
     "build",
     "computed_dtype",
     "normalize_axes",

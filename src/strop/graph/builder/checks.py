@@ -2,7 +2,7 @@
 
 from strop.graph.builder.tensors import TensorBuilder
 from strop.graph.graph import Node, Value
-from strop.graph.size_data import formula_array
+from strop.graph.size_arithmetic import formula_array
 from strop.ir.sizes import Dim
 from strop.ir.substitution import has_open_sizes
 from strop.ops import Reduce, Slice

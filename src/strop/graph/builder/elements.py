@@ -13,7 +13,7 @@ import numpy as np
 from strop.graph.builder.hints import data_operands, has_no_sign, keeps_sign
 from strop.graph.builder.nodes import NodeBuilder
 from strop.graph.graph import Constant, Node, Value
-from strop.graph.size_data import fold, formula_array, is_small, moved, only_moves, takes_indices
+from strop.graph.size_arithmetic import fold, formula_array, is_small, moved, only_moves, takes_indices
 from strop.ir.dtypes import INT32, INT64
 from strop.ir.loops import Array
 from strop.ir.sizes import Dim, Real, Size
@@ -26,7 +26,7 @@ _DEEPEST = 48  # nodes that are followed; whatever lies behind them is taken as 
 _LONGEST_FOLDED = 60  # characters; it is better to read a result than to have a longer formula for it
 
 
-class Linear(NamedTuple):
+class Affine(NamedTuple):
     """`factor * operand + offset`."""
 
     operand: "Element"
@@ -42,10 +42,10 @@ class Element:
     is_never_negative: bool
     formula: Formula | None = None
     is_data: bool = True  # if it has a formula all the same, that is because of earlier reads
-    linear: Linear | None = None
+    affine: Affine | None = None
 
 
-class Tracer:
+class ValueNumbering:
     """Gives equal keys to equal computations, in a model and in all its sub-graphs."""
 
     def __init__(self) -> None:
@@ -88,16 +88,16 @@ class Tracer:
 class Trace:
     """The elements of some values, in the light of those that have been `read` so far, by their keys."""
 
-    def __init__(self, g: NodeBuilder, tracer: Tracer, read: Mapping[int, Dim]) -> None:
+    def __init__(self, g: NodeBuilder, numbering: ValueNumbering, read: Mapping[int, Dim]) -> None:
         self._g = g
-        self._tracer = tracer
+        self._numbering = numbering
         self._read = read
         self._elements: dict[Value, list[Element]] = {}
         self._signs: dict[Value, bool] = {}
 
     def elements(self, value: Value, depth: int = 0) -> list[Element]:
         """Return the elements of a value of fixed shape, in row-major order."""
-        outer = self._tracer.outer(value)
+        outer = self._numbering.outer(value)
         if outer.shape == value.shape:
             value = outer
         if value not in self._elements:
@@ -118,7 +118,7 @@ class Trace:
         return not isinstance(formula, Real) and self._g.facts.surely(formula >= 0)
 
     def _traced(self, value: Value, depth: int) -> list[Element]:
-        number = self._tracer.number
+        number = self._numbering.number
         formulas = self._g.formulas(value)
         if formulas is not None:
             return [
@@ -133,7 +133,7 @@ class Trace:
             if takes_indices(value.op):
                 operands[1] = np.asarray(self._g.contents(value.inputs[1]))
             return moved(value.op, operands)
-        key = self._tracer.key(value)
+        key = self._numbering.key(value)
         is_never_negative = self._is_never_negative(value, 0)
         return [Element(value, at, number(key, at), is_never_negative) for at in range(value.type.size)]
 
@@ -150,7 +150,7 @@ class Trace:
             return first
         if op.function == "where" and isinstance(first.formula, int):
             return operands[1] if first.formula else operands[2]
-        key = self._tracer.number(op, *(x.key for x in operands))
+        key = self._numbering.number(op, *(x.key for x in operands))
         is_never_negative = has_no_sign(node) or keeps_sign(node, [x.is_never_negative for x in operands])
         is_data = any(x.is_data for x in operands)
         formula = self._folded(node, operands, is_data)
@@ -158,8 +158,8 @@ class Trace:
             formula = 0
         if op.function == "sub" and node.dtype == INT64 and formula is None:
             formula = _distance(*operands)
-        linear = _linear(op.function, operands) if node.dtype == INT64 else None
-        return Element(node, position, key, is_never_negative, formula, is_data, linear)
+        affine = _affine(op.function, operands) if node.dtype == INT64 else None
+        return Element(node, position, key, is_never_negative, formula, is_data, affine)
 
     def _folded(self, node: Node, operands: Sequence[Element], is_data: bool) -> Formula | None:
         arrays = [formula_array([x.formula], ()) for x in operands if x.formula is not None]
@@ -176,7 +176,7 @@ class Trace:
         return formula
 
     def _is_never_negative(self, value: Value, depth: int) -> bool:
-        value = self._tracer.outer(value)
+        value = self._numbering.outer(value)
         if value not in self._signs:
             self._signs[value] = has_no_sign(value) or self._proves_sign(value, depth)
         return self._signs[value]
@@ -211,18 +211,18 @@ def _distance(first: Element, second: Element) -> Dim | None:
     return a.offset - b.offset if a.operand.key == b.operand.key and a.factor == b.factor else None
 
 
-def _from_origin(element: Element) -> Linear:
-    if element.linear is None:
-        return Linear(element, 1, 0)
-    operand, factor, offset = element.linear
+def _from_origin(element: Element) -> Affine:
+    if element.affine is None:
+        return Affine(element, 1, 0)
+    operand, factor, offset = element.affine
     inner = _from_origin(operand)
-    return Linear(inner.operand, inner.factor * factor, inner.offset * factor + offset)
+    return Affine(inner.operand, inner.factor * factor, inner.offset * factor + offset)
 
 
-def _linear(function: str, operands: Sequence[Element]) -> Linear | None:
+def _affine(function: str, operands: Sequence[Element]) -> Affine | None:
     """Return a result in terms of its one operand without a formula, if that cannot be far larger than the result."""
     if function == "neg":
-        return Linear(operands[0], -1, 0)
+        return Affine(operands[0], -1, 0)
     if function not in ("add", "sub", "mul"):
         return None
     unknown, other = operands if operands[0].formula is None else operands[::-1]
@@ -230,7 +230,7 @@ def _linear(function: str, operands: Sequence[Element]) -> Linear | None:
     if not isinstance(known, int | Size) or (isinstance(known, int) and abs(known) > INT32.max):
         return None
     if function == "mul":
-        return Linear(unknown, known, 0) if known != 0 else None
+        return Affine(unknown, known, 0) if known != 0 else None
     if function == "add":
-        return Linear(unknown, 1, known)
-    return Linear(unknown, 1, -known) if unknown is operands[0] else Linear(unknown, -1, known)
+        return Affine(unknown, 1, known)
+    return Affine(unknown, 1, -known) if unknown is operands[0] else Affine(unknown, -1, known)

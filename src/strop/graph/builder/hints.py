@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from math import prod
 
 from strop.graph.graph import Node, Value
-from strop.graph.size_data import only_moves, takes_indices
+from strop.graph.size_arithmetic import only_moves, takes_indices
 from strop.ir.dtypes import BOOL
 from strop.ir.sizes import Dim
 from strop.ops import Elementwise, Reduce

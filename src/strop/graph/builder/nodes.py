@@ -11,7 +11,7 @@ from strop.graph.facts import SizeFacts
 from strop.graph.graph import Constant, Graph, Input, Node, Value
 from strop.graph.limits import check_bytes, check_nodes, check_tensor
 from strop.graph.open_sizes import DecidedSize, OpenAxis, Requirement
-from strop.graph.size_data import fold, formula_array, is_number, is_small
+from strop.graph.size_arithmetic import fold, formula_array, is_number, is_small
 from strop.ir.dtypes import (
     BFLOAT16,
     BOOL,

@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple, TypeAlias
 import numpy as np
 
 from strop.errors import OpenSizeError
-from strop.graph.builder.elements import Element, Trace, Tracer
+from strop.graph.builder.elements import Element, Trace, ValueNumbering
 from strop.graph.builder.hints import usual_total
 from strop.graph.builder.tensors import TensorBuilder
 from strop.graph.graph import Value
@@ -49,7 +49,7 @@ class SizeReader:
     def __init__(self, g: TensorBuilder, capture: Callable[[Value], Value], outer: "SizeReader | None") -> None:
         self._g = g
         self._capture = capture
-        self.tracer: Tracer = outer.tracer if outer else Tracer()
+        self.numbering: ValueNumbering = outer.numbering if outer else ValueNumbering()
         self._parts: dict[int, _Parts] = dict(outer._parts) if outer else {}  # by the elements' keys
         self._named: dict[Dim, Dim] = dict(outer._named) if outer else {}
         self._symbols: set[int] = set(outer._symbols) if outer else set()
@@ -100,14 +100,14 @@ class SizeReader:
         if is_open(x.type.size):
             raise OpenSizeError(f"it takes sizes from {x.type}, but Strop needs their number while compiling")
         exact = {key: parts.above - parts.below for key, parts in self._parts.items() if parts.is_exact}
-        return Trace(self._g, self.tracer, exact).elements(x)
+        return Trace(self._g, self.numbering, exact).elements(x)
 
     def _earliest(self, wanted: _Wanted) -> _Wanted:
         """Return what must be read to know an element. Arithmetic on a clamped number would give a wrong result."""
         element, kind, usual, place = wanted
-        if not element.linear or kind == "clamped" or element.formula is not None or element.key in self._parts:
+        if not element.affine or kind == "clamped" or element.formula is not None or element.key in self._parts:
             return wanted
-        operand, factor, offset = element.linear
+        operand, factor, offset = element.affine
         is_size = kind == "size" and self._g.facts.surely(factor > 0) and self._g.facts.surely(offset <= 0)
         guess = (usual - offset) // factor
         return self._earliest(_Wanted(operand, "size" if is_size else "signed", guess, f"operand of {place}"))
@@ -119,8 +119,8 @@ class SizeReader:
         if element.key in self._parts:
             above, below, _ = self._parts[element.key]
             return above - below
-        assert element.linear
-        return self._dim(element.linear.operand) * element.linear.factor + element.linear.offset
+        assert element.affine
+        return self._dim(element.affine.operand) * element.affine.factor + element.affine.offset
 
     def _tighten(self, wanted: _Wanted) -> None:
         """Hold an element to what this reader needs, though an earlier one may have needed less."""

@@ -7,11 +7,11 @@ from strop.errors import StropError
 from strop.graph.builder.checks import CheckBuilder
 from strop.graph.builder.reading import SizeReader
 from strop.graph.builder.symbol_table import Renumbered
-from strop.graph.builder.tensors import Span
+from strop.graph.builder.tensors import AxisRange
 from strop.graph.facts import SizeFacts, UnmetError
 from strop.graph.graph import Constant, Node, Value
 from strop.graph.patterns import function_of
-from strop.graph.size_data import formula_array
+from strop.graph.size_arithmetic import formula_array
 from strop.ir.formulas import symbols_in
 from strop.ir.sizes import Dim, is_open, symbol
 from strop.ir.substitution import with_sizes
@@ -96,7 +96,7 @@ class GraphBuilder(CheckBuilder):
         total = self.facts.simplified(joined.shape[axis])
         if len(str(total)) <= _LONGEST_SUM:
             return joined
-        return self.slice(joined, {axis: Span(0, self._reader.symbols_for({0: total}, "length")[0])})
+        return self.slice(joined, {axis: AxisRange(0, self._reader.symbols_for({0: total}, "length")[0])})
 
     # Sub-graphs
 
@@ -129,7 +129,7 @@ class GraphBuilder(CheckBuilder):
         if isinstance(value, Constant):
             return value
         input = self._input_for(value, value.shape)
-        self._reader.tracer.add_alias(input, value)
+        self._reader.numbering.add_alias(input, value)
         return input
 
     def carried(self, first: Value, shape: Sequence[Dim]) -> Value:

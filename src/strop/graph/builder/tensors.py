@@ -10,7 +10,7 @@ from strop.graph.builder.nodes import NodeBuilder
 from strop.graph.builder.operands import normalize_axis
 from strop.graph.graph import Constant, Value
 from strop.graph.limits import check_tensor
-from strop.graph.size_data import formula_array, is_number
+from strop.graph.size_arithmetic import formula_array, is_number
 from strop.ir.dtypes import FLOAT64, INT64, DType
 from strop.ir.formulas import broadcast
 from strop.ir.loops import Array
@@ -22,7 +22,7 @@ from strop.ops.base import broadcast_shapes, require
 from strop.ops.sizes import Formula, FromSizes, Progression
 
 
-class Span(NamedTuple):
+class AxisRange(NamedTuple):
     """`count` positions along an axis, from `start` and `step` apart. Unlike a `range`, it takes open sizes."""
 
     start: Dim
@@ -159,30 +159,30 @@ class TensorBuilder(NodeBuilder):
     def concat(self, parts: Sequence[Value], axis: int) -> Value:
         return parts[0] if len(parts) == 1 else self.emit(Concat(axis), *parts)
 
-    def slice(self, x: Value, spans: Mapping[int, Span | range]) -> Value:
-        """Keep some positions of some axes: `g.slice(x, {1: Span(0, 4, 2)})` is `x[:, 0:8:2]`.
+    def slice(self, x: Value, spans: Mapping[int, AxisRange | range]) -> Value:
+        """Keep some positions of some axes: `g.slice(x, {1: AxisRange(0, 4, 2)})` is `x[:, 0:8:2]`.
 
         The positions must lie inside `x`. Where sizes are open, the caller clamps them or requires that.
         """
         self._take_conditions()
-        whole = [Span(0, size) for size in x.shape]
+        whole = [AxisRange(0, size) for size in x.shape]
         kept = [self._simplest(spans[axis]) if axis in spans else span for axis, span in enumerate(whole)]
         if kept == whole:
             return x
         starts, counts, steps = zip(*kept)
         return self.emit(Slice(starts, steps, counts), x)
 
-    def _simplest(self, span: Span | range) -> Span:
+    def _simplest(self, span: AxisRange | range) -> AxisRange:
         """Return the one spelling of some positions, so that equal slices are the same task."""
         count = len(span) if isinstance(span, range) else self.facts.simplified(span.count)
         start = self.facts.simplified(span.start) if count != 0 else 0
-        return Span(start, count, span.step if maybe(count > 1) else 1)
+        return AxisRange(start, count, span.step if maybe(count > 1) else 1)
 
     def pick(self, x: Value, axis: int, position: Dim) -> Value:
         """Keep one position of an axis, and drop the axis: `g.pick(x, 1, 3)` is `x[:, 3]`. -1 is the last axis."""
         axis = normalize_axis(axis, len(x.shape))
         self.require(position < x.shape[axis], f"the slice reaches outside shape {list(x.shape)}")
-        picked = self.slice(x, {axis: Span(position, 1)})
+        picked = self.slice(x, {axis: AxisRange(position, 1)})
         return self.reshape(picked, x.shape[:axis] + x.shape[axis + 1 :])
 
     def per_channel(self, values: Value, like: Value, role: str) -> Value:

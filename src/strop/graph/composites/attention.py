@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from strop.graph.builder import FLOATS, GraphBuilder, Span, require_dtype
+from strop.graph.builder import FLOATS, GraphBuilder, AxisRange, require_dtype
 from strop.graph.composites.arithmetic import inverse_root
 from strop.graph.graph import Constant, Value
 from strop.ir.dtypes import FLOAT32, INT64
@@ -214,7 +214,7 @@ def rotary_embedding(g: GraphBuilder, x: Value, cos: Value, sin: Value, interlea
     pair_axis = 4 if interleaved else 3
     feature_shape = (pairs, 2) if interleaved else (2, pairs)
     angle_shape = (pairs, 1) if interleaved else (1, pairs)
-    paired = g.reshape(g.slice(x, {3: Span(0, 2 * pairs)}), (*x.shape[:3], *feature_shape))
+    paired = g.reshape(g.slice(x, {3: AxisRange(0, 2 * pairs)}), (*x.shape[:3], *feature_shape))
     cos, sin = (g.reshape(table, (table.shape[0], 1, sequence, *angle_shape)) for table in (cos, sin))
     signs = g.constant(np.array([-1, 1], x.dtype).reshape((1, 2) if interleaved else (2, 1)))
     swapped = g.slice(paired, {pair_axis: range(1, -1, -1)})
@@ -222,4 +222,4 @@ def rotary_embedding(g: GraphBuilder, x: Value, cos: Value, sin: Value, interlea
     rotated = g.reshape(g.apply("add", g.apply("mul", paired, cos), across), (*x.shape[:3], 2 * pairs))
     if 2 * pairs == size:
         return rotated
-    return g.concat([rotated, g.slice(x, {3: Span(2 * pairs, size - 2 * pairs)})], 3)
+    return g.concat([rotated, g.slice(x, {3: AxisRange(2 * pairs, size - 2 * pairs)})], 3)

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from strop.graph.builder import GraphBuilder, Span
+from strop.graph.builder import GraphBuilder, AxisRange
 from strop.graph.composites.arithmetic import scaled
 from strop.graph.composites.attention import ZERO
 from strop.graph.graph import Value
@@ -30,7 +30,7 @@ def write_into_cache(
     if not has_open_sizes((new.type, stored, total)) and dropped is None:
         return _gathered(g, past, new, start, greatest(total, stored))
     if past is None:
-        past = g.slice(new, {2: Span(0, 0)})
+        past = g.slice(new, {2: AxisRange(0, 0)})
     places = [g.reshape(x, x.shape[:1]) for x in (start, dropped) if x is not None]
     return g.emit(WriteRows(total), past, new, *places)
 

@@ -17,7 +17,7 @@ from strop.graph.builder import GraphBuilder
 from strop.graph.flow import MergedSize
 from strop.graph.graph import Constant, Graph, Value
 from strop.graph.open_sizes import Requirement
-from strop.graph.size_data import MOST_ELEMENTS
+from strop.graph.size_arithmetic import MOST_ELEMENTS
 from strop.graph.subgraphs import Body, Branch
 from strop.ir.dtypes import BOOL, INT32, INT64
 from strop.ir.formulas import symbols_in

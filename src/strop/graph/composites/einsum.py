@@ -7,7 +7,7 @@ from math import prod
 from typing import NamedTuple
 
 from strop.errors import InputError
-from strop.graph.builder import GraphBuilder, Span
+from strop.graph.builder import GraphBuilder, AxisRange
 from strop.graph.graph import Value
 from strop.ir.sizes import Dim, broadcasts_to, equals, maybe, nominal
 from strop.ops import MatMul, Reduce
@@ -73,7 +73,7 @@ def _diagonal(g: GraphBuilder, term: _Term) -> _Term:
             require(equals(x.shape[axis], size), f"the axes {label!r} of {term.value.type} differ in size")
         flat = g.reshape(g.transpose(x, rest + same), [*(x.shape[axis] for axis in rest), prod([size] * len(same))])
         step = sum(prod([size] * power) for power in range(len(same)))
-        x = g.slice(flat, {len(rest): Span(0, size, step)})
+        x = g.slice(flat, {len(rest): AxisRange(0, size, step)})
         labels = [*(labels[axis] for axis in rest), label]
     return _Term(x, labels)
 

@@ -7,7 +7,7 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
-from strop.graph.builder import NUMBERS, GraphBuilder, Span, require_dtype
+from strop.graph.builder import NUMBERS, GraphBuilder, AxisRange, require_dtype
 from strop.graph.graph import Value
 from strop.ir.dtypes import FLOAT64, DType
 from strop.ir.loops import dense_strides
@@ -25,7 +25,7 @@ ScatterReduction: TypeAlias = Reduction | Literal["mean"]
 
 def split(g: GraphBuilder, x: Value, axis: int, sizes: Sequence[int]) -> list[Value]:
     """Cut an axis into parts of these sizes."""
-    return [g.slice(x, {axis: Span(end - size, size)}) for size, end in zip(sizes, accumulate(sizes))]
+    return [g.slice(x, {axis: AxisRange(end - size, size)}) for size, end in zip(sizes, accumulate(sizes))]
 
 
 def tile(g: GraphBuilder, x: Value, repeats: Shape) -> Value:
@@ -82,7 +82,7 @@ def pad(g: GraphBuilder, x: Value, axes: Shape, amounts: Shape, mode: PadMode, f
         count, pads[axis], pads[rank + axis] = g.shortened(
             [count, before, added - before], f"padded size of axis {axis}"
         )
-        kept[axis] = Span(greatest(-start, 0), count)
+        kept[axis] = AxisRange(greatest(-start, 0), count)
     x = g.slice(x, kept)
     if not any(pads):
         return x
@@ -97,7 +97,7 @@ def gather(g: GraphBuilder, x: Value, indices: Value, axis: int) -> Value:
         return g.emit(Gather(axis), x, indices)
     # One position is a slice, which can be a view.
     index = known.item()
-    picked = g.slice(x, {axis: Span(index + x.shape[axis] * indicator(g.facts.decided(index < 0)), 1)})
+    picked = g.slice(x, {axis: AxisRange(index + x.shape[axis] * indicator(g.facts.decided(index < 0)), 1)})
     return g.reshape(picked, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
 
 
@@ -205,5 +205,5 @@ def fold_blocks(g: GraphBuilder, x: Value, window: Conv, image: Shape, block: Sh
     pixels = g.apply("add", within_block, corners)
     updates = g.reshape(x, (*planes, pixels.type.size))
     y = scatter_on_zeros(g, (*planes, prod(padded)), g.reshape(pixels, (pixels.type.size,)), updates, "add")
-    inside = {2 + axis: Span(start, size) for axis, (start, size) in enumerate(zip(window.pads, image))}
+    inside = {2 + axis: AxisRange(start, size) for axis, (start, size) in enumerate(zip(window.pads, image))}
     return g.slice(g.reshape(y, (*planes, *padded)), inside)

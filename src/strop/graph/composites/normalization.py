@@ -3,7 +3,7 @@
 import math
 from typing import Literal
 
-from strop.graph.builder import GraphBuilder, Span
+from strop.graph.builder import GraphBuilder, AxisRange
 from strop.graph.composites.arithmetic import norm, raised
 from strop.graph.graph import Value
 from strop.ir.dtypes import FLOAT64
@@ -127,7 +127,7 @@ def local_response_norm(g: GraphBuilder, x: Value, size: int, alpha: float, beta
     after = min(size // 2, most_channels)
     pads = (0, before, *[0] * (rank - 1), after, *[0] * (rank - 2))
     squares = g.emit(Pad(pads), g.apply("mul", x, x), g.scalar(0, x.dtype))
-    total, *others = (g.slice(squares, {1: Span(at, channels)}) for at in range(before + after + 1))
+    total, *others = (g.slice(squares, {1: AxisRange(at, channels)}) for at in range(before + after + 1))
     for other in others:
         total = g.apply("add", total, other)
     base = g.apply("add", g.apply("mul", total, alpha / size), bias)

@@ -4,7 +4,7 @@ import math
 
 from strop.graph.builder import GraphBuilder
 from strop.graph.graph import Value
-from strop.graph.size_data import truncated
+from strop.graph.size_arithmetic import truncated
 from strop.ir.dtypes import FLOAT32, FLOAT64, INT64, DType
 from strop.ir.loops import ceil_div
 from strop.ir.sizes import Dim, Real, Size, greatest

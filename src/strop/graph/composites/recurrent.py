@@ -6,7 +6,7 @@ from math import prod
 
 import numpy as np
 
-from strop.graph.builder import GraphBuilder, Span
+from strop.graph.builder import GraphBuilder, AxisRange
 from strop.graph.composites.arithmetic import inverse_root
 from strop.graph.graph import Value
 from strop.ir.dtypes import BOOL, FLOAT32, INT64
@@ -76,7 +76,7 @@ def recurrent_layer(
 
 def _part(g: GraphBuilder, x: Value, axis: int, number: int, size: Dim = 1) -> Value:
     """Return one of the parts of `size` positions that an axis consists of."""
-    return g.slice(x, {axis: Span(number * size, size)})
+    return g.slice(x, {axis: AxisRange(number * size, size)})
 
 
 def _valid_steps(g: GraphBuilder, lengths: Value | None, steps: Dim, batch: Dim) -> Value:
@@ -163,7 +163,7 @@ def linear_attention(
     read = g.apply("mul", read, inverse_root(key_size) if scale is None else scale)
     output = g.reshape(g.transpose(read, (1, 0, 2, 3, 4, 5)), (batch, steps, heads * writers * readers * value_size))
     count = least(steps, 1)
-    last = g.reshape(g.slice(states, {0: Span(steps - count, count)}), (count, *shape))
+    last = g.reshape(g.slice(states, {0: AxisRange(steps - count, count)}), (count, *shape))
     if is_open(count):  # a run with no tokens ends in the initial state
         final = g.pick(g.concat([g.reshape(initial, (1, *shape)), last], 0), 0, count)
     else:

@@ -25,7 +25,7 @@ from strop.ir.tensor import Shape, TensorType
 from strop.ops import Gather, Interpolate, Reduce
 from strop.ops.base import require
 from strop.ops.indexing import require_source
-from strop.ops.resize import CoordinateMode, Repeat, SourceCoordinates
+from strop.ops.resize import CoordinateMode, RepeatElements, SourceCoordinates
 from strop.ops.taps import RADIUS, Filter, TapIndices, TapWeights
 
 _TIE = 1e-6  # a coordinate this close to halfway is taken to be halfway
@@ -206,7 +206,7 @@ def resize_nearest(g: GraphBuilder, x: Value, coordinates: Coordinates, rounding
             factors[stretch.axis] = factor
         else:
             x = _along(g, x, coordinates, stretch, partial(_take_nearest, stretch, rounding))
-    return g.emit(Repeat(tuple(factors)), x) if max(factors, default=1) > 1 else x
+    return g.emit(RepeatElements(tuple(factors)), x) if max(factors, default=1) > 1 else x
 
 
 def _take_nearest(stretch: Stretch, rounding: str | None, g: GraphBuilder, x: Value, at: Value) -> Value:

@@ -3,7 +3,7 @@
 from math import prod
 from typing import NamedTuple
 
-from strop.graph.builder import GraphBuilder, Span, require_dtype
+from strop.graph.builder import GraphBuilder, AxisRange, require_dtype
 from strop.graph.graph import Node, Value
 from strop.ir.dtypes import BOOL, INT64
 from strop.ir.loops import ceil_div
@@ -49,7 +49,7 @@ def _true_positions(g: GraphBuilder, vector: Value) -> Value:
 def compress(g: GraphBuilder, x: Value, condition: Value, axis: int) -> Value:
     """Keep the slices along `axis` for which a vector is true. The longer of it and the axis is cut short."""
     condition = g.reshape(condition, (condition.type.size,))
-    condition = g.slice(condition, {0: Span(0, least(condition.shape[0], x.shape[axis]))})
+    condition = g.slice(condition, {0: AxisRange(0, least(condition.shape[0], x.shape[axis]))})
     return g.emit(Gather(axis), x, _true_positions(g, condition))
 
 
@@ -66,7 +66,7 @@ def unique(g: GraphBuilder, x: Value, axis: int, is_sorted: bool) -> UniqueSlice
     starts = _true_positions(g, is_new)  # of the runs of equal rows, in `order`
     (count,) = starts.shape
     g.require(least(length, 1) <= count, f"{x.type} has at least one distinct slice")
-    ends = g.slice(g.concat([starts, g.sizes([length])], 0), {0: Span(1, count)})
+    ends = g.slice(g.concat([starts, g.sizes([length])], 0), {0: AxisRange(1, count)})
 
     firsts = g.emit(Gather(0), order, starts)
     counts = g.apply("sub", ends, starts)

@@ -17,7 +17,7 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 from strop.errors import unsupported
-from strop.graph.builder import GraphBuilder, Span
+from strop.graph.builder import GraphBuilder, AxisRange
 from strop.graph.composites.loops import Turn, loop
 from strop.graph.graph import Value
 from strop.graph.structured import FIRST_SIZE_COLUMN, TABLE_COLUMNS, table_row
@@ -152,7 +152,7 @@ class Chunks(Piece):
         count = (stop - start) * self.size
         if not self.is_even:
             count = least(count, greatest(whole.shape[self.axis] - start * self.size, 0))
-        return g.slice(whole, {self.axis: Span(start * self.size, count)})
+        return g.slice(whole, {self.axis: AxisRange(start * self.size, count)})
 
     def stacked(self, g: GraphBuilder) -> Value:
         whole = g.capture(self.whole)
@@ -185,7 +185,7 @@ class Ranges(Piece):
         return Ranges(g, whole, self.axis, g.apply("sub", self._bounds(g, start, stop - start + 1), first))
 
     def _bounds(self, g: GraphBuilder, start: Dim, count: Dim) -> Value:
-        return g.slice(g.capture(self.bounds), {0: Span(start, count)})
+        return g.slice(g.capture(self.bounds), {0: AxisRange(start, count)})
 
     def _slice(self, g: GraphBuilder, ends: Value, parts: Dim) -> Value:
         whole = g.capture(self.whole)
@@ -194,7 +194,7 @@ class Ranges(Piece):
         problem = "the sizes of the parts do not fit the tensor that is split"
         g.require(start <= stop, problem)
         g.require(stop <= total, problem)
-        return g.slice(whole, {self.axis: Span(start, stop - start)})
+        return g.slice(whole, {self.axis: AxisRange(start, stop - start)})
 
 
 @dataclass(frozen=True, eq=False)
@@ -216,7 +216,7 @@ class Packed(Piece):
         if shape is not None:
             return g.reshape(self._elements(g, position * prod(shape), prod(shape)), shape)
         pattern = sole_pattern(self.patterns)
-        row = g.slice(g.capture(self.table), {0: Span(position, 1), 1: Span(0, FIRST_SIZE_COLUMN + len(pattern))})
+        row = g.slice(g.capture(self.table), {0: AxisRange(position, 1), 1: AxisRange(0, FIRST_SIZE_COLUMN + len(pattern))})
         start, _, *sizes = g.read_sizes(row, "part's size", usual=[0, len(pattern), *_usual_shape(pattern)])
         shape = tuple(read if size is None else size for size, read in zip(pattern, sizes))
         return g.reshape(self._elements(g, start, prod(shape)), shape)
@@ -224,7 +224,7 @@ class Packed(Piece):
     def between(self, g: GraphBuilder, start: Dim, stop: Dim) -> Piece:
         first = self._start_of(g, start)
         elements = self._elements(g, first, self._start_of(g, stop) - first)
-        table = g.slice(g.capture(self.table), {0: Span(start, stop - start)})
+        table = g.slice(g.capture(self.table), {0: AxisRange(start, stop - start)})
         return Packed(g, elements, _shifted(g, table, -first), self.patterns)
 
     def _start_of(self, g: GraphBuilder, position: Dim) -> Dim:
@@ -233,7 +233,7 @@ class Packed(Piece):
         if position == 0 or position == self.length:
             return 0 if position == 0 else total
         starts = g.concat([g.pick(g.capture(self.table), 1, 0), g.sizes([total])], 0)
-        (start,) = g.read_sizes(g.slice(starts, {0: Span(position, 1)}), "part's start", usual=total // 2)
+        (start,) = g.read_sizes(g.slice(starts, {0: AxisRange(position, 1)}), "part's start", usual=total // 2)
         return start
 
     def _elements(self, g: GraphBuilder, start: Dim, count: Dim) -> Value:
@@ -241,7 +241,7 @@ class Packed(Piece):
         problem = "the sequence has fewer elements than its shapes say"
         g.require(count >= 0, problem)
         g.require(start + count <= elements.shape[0], problem)
-        return g.slice(elements, {0: Span(start, count)})
+        return g.slice(elements, {0: AxisRange(start, count)})
 
     def stacked(self, g: GraphBuilder) -> Value:
         shape = sole_shape(self.patterns)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from strop.graph.builder import GraphBuilder, Span
+from strop.graph.builder import GraphBuilder, AxisRange
 from strop.graph.graph import Value
 from strop.ir.dtypes import INT32
 from strop.ir.loops import ceil_div
@@ -31,7 +31,7 @@ def slice_between(g: GraphBuilder, x: Value, axes: Sequence[int], starts: Value,
     return x
 
 
-def _span(g: GraphBuilder, axis: int, size: Dim, start: Dim, end: Dim, step: Dim) -> Span:
+def _span(g: GraphBuilder, axis: int, size: Dim, start: Dim, end: Dim, step: Dim) -> AxisRange:
     if not is_open(step):
         return clamped_span(g, size, start, end, max(-LARGEST_SYMBOL, min(step, LARGEST_SYMBOL)))
     g.check(g.apply("equal", g.sizes(step), 0), "a step cannot be 0. Check the inputs that decide it")
@@ -41,10 +41,10 @@ def _span(g: GraphBuilder, axis: int, size: Dim, start: Dim, end: Dim, step: Dim
     first = is_forward * forward.start + (1 - is_forward) * backward.start
     length = is_forward * forward.count + (1 - is_forward) * backward.count
     first, length = g.shortened([greatest(first, 0), length], f"extent along axis {axis}")
-    return Span(first, ceil_div(length, greatest(abs(step), 1)), step)
+    return AxisRange(first, ceil_div(length, greatest(abs(step), 1)), step)
 
 
-def clamped_span(g: GraphBuilder, size: Dim, start: Dim, end: Dim, step: int) -> Span:
+def clamped_span(g: GraphBuilder, size: Dim, start: Dim, end: Dim, step: int) -> AxisRange:
     """Return the positions `start:end:step` of an axis, as Python slices it.
 
     Unlike in Python, a backward slice that starts before the first element includes it.
@@ -67,4 +67,4 @@ def clamped_span(g: GraphBuilder, size: Dim, start: Dim, end: Dim, step: int) ->
         length = first - greatest(end, -1)
     if g.depends_on_data(first):  # an empty slice may start far outside, where its address would overflow
         first = least(first, size)
-    return Span(first, greatest(ceil_div(length, abs(step)), 0), step)
+    return AxisRange(first, greatest(ceil_div(length, abs(step)), 0), step)

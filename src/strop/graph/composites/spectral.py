@@ -10,7 +10,7 @@ from math import pi, prod
 import numpy as np
 
 from strop.errors import unsupported
-from strop.graph.builder import GraphBuilder, Span
+from strop.graph.builder import GraphBuilder, AxisRange
 from strop.graph.graph import Value
 from strop.ir.dtypes import FLOAT64, INT32
 from strop.ir.sizes import Dim, is_open, least, surely
@@ -39,7 +39,7 @@ def _rotations(g: GraphBuilder, x: Value, length: Dim, sources: Dim, targets: Di
     matrices = g.reshape(g.concat([cos, sin, g.apply("neg", sin), cos], 1), (length, 2, 2))
     rows = g.reshape(g.cast(g.positions(sources), INT32), (sources, 1))
     turns = g.apply("remainder", g.apply("mul", rows, g.cast(g.positions(targets), INT32)), length)
-    return g.transpose(g.emit(Gather(0), g.slice(matrices, {1: Span(0, parts)}), turns), (0, 2, 1, 3))
+    return g.transpose(g.emit(Gather(0), g.slice(matrices, {1: AxisRange(0, parts)}), turns), (0, 2, 1, 3))
 
 
 def _off_the_real_axis(g: GraphBuilder, y: Value, length: Dim, axis: int) -> Value:
@@ -75,7 +75,7 @@ def dft(g: GraphBuilder, x: Value, axis: int, length: Dim, is_inverse: bool, is_
         table = g.apply("div", table, length)
 
     order = [*range(axis), *range(axis + 1, rank - 1), axis, rank - 1]
-    x = g.transpose(g.slice(x, {axis: Span(0, sources)}), order)
+    x = g.transpose(g.slice(x, {axis: AxisRange(0, sources)}), order)
     rows = g.reshape(x, (prod(x.shape[:-2]), sources * parts))
     y = g.matmul(rows, g.reshape(table, (sources * parts, prod(table.shape[2:]))))
     if not is_inverse:
@@ -123,7 +123,7 @@ def mel_filters(g: GraphBuilder, bands: Dim, length: Dim, rate: Value, low: Valu
     distances = g.apply("mul", g.apply("sub", last, first), shares)
     hertz = g.apply("mul", g.apply("expm1", g.apply("add", distances, first)), 700)
     edges = g.apply("floor", g.apply("div", g.apply("mul", hertz, length + 1), rate))
-    left, peak, right = (g.slice(edges, {0: Span(start, bands)}) for start in range(3))
+    left, peak, right = (g.slice(edges, {0: AxisRange(start, bands)}) for start in range(3))
     bins = g.reshape(g.cast(g.positions(length // 2 + 1), FLOAT64), (length // 2 + 1, 1))
     foot = g.apply("where", g.apply("less", bins, peak), left, right)
     slope = g.apply("div", g.apply("sub", bins, foot), g.apply("sub", peak, foot))

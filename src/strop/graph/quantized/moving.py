@@ -27,7 +27,7 @@ from strop.ir.sizes import nominal
 from strop.ir.substitution import has_open_sizes
 from strop.ops import Concat, Elementwise, Expand, Gather, MaxPool, Pad, Transpose
 from strop.ops.movement import Movement
-from strop.ops.resize import Repeat
+from strop.ops.resize import RepeatElements
 
 _DEEPEST = 16  # nodes over which one `quantize` moves
 
@@ -74,7 +74,7 @@ def moved_inputs(node: Node) -> int:
         return len(node.inputs)
     if isinstance(op, MaxPool):
         return int(_has_no_empty_window(op))
-    return int(isinstance(op, Movement | Gather | Repeat))
+    return int(isinstance(op, Movement | Gather | RepeatElements))
 
 
 def _has_no_empty_window(op: MaxPool) -> bool:

@@ -10,7 +10,7 @@ from strop.frontends.onnx.node import OnnxNode
 from strop.frontends.onnx.refusals import invalid
 from strop.frontends.onnx.subgraph import Subgraph
 from strop.frontends.onnx.tensors import read_dtype
-from strop.graph.builder import GraphBuilder, ModelValue, Span, normalize_axis
+from strop.graph.builder import GraphBuilder, ModelValue, AxisRange, normalize_axis
 from strop.graph.composites.control import flag, implies, one_value, rule_out
 from strop.graph.composites.items import Item, Turn, loop, tensor_of
 from strop.graph.composites.loops import Changes, FirstTurnError, RankChanges
@@ -249,7 +249,7 @@ def _directions(node: OnnxNode, name: str, count: int) -> Sequence[int]:
 
 
 def _reversed(g: GraphBuilder, x: Value) -> Value:
-    return g.slice(x, {0: Span(x.shape[0] - 1, x.shape[0], -1)})
+    return g.slice(x, {0: AxisRange(x.shape[0] - 1, x.shape[0], -1)})
 
 
 def _common_size(g: GraphBuilder, values: Sequence[ModelValue], axis: int, role: str) -> Dim:
@@ -294,7 +294,7 @@ def _scan_batch(
             inner.require(length <= longest, "a length is greater than that of the inputs")
         sequences = []
         for x, is_reversed in zip(batches, directions):
-            value = inner.slice(_picked(inner, x, number).value, {0: Span(0, length)})
+            value = inner.slice(_picked(inner, x, number).value, {0: AxisRange(0, length)})
             sequences.append(ModelValue(_reversed(inner, value) if is_reversed else value, x.dtype))
         results = _scan(inner, body, [_picked(inner, state, number) for state in states], sequences)
         dtypes[:] = [result.dtype for result in results]

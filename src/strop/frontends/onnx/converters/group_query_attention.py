@@ -7,7 +7,7 @@ from strop.frontends.onnx.converters.microsoft_attention import refuse_other_val
 from strop.frontends.onnx.converters.registry import converts
 from strop.frontends.onnx.node import OnnxNode
 from strop.frontends.onnx.refusals import invalid, require_supported
-from strop.graph.builder import GraphBuilder, Span
+from strop.graph.builder import GraphBuilder, AxisRange
 from strop.graph.composites.arithmetic import scaled
 from strop.graph.composites.attention import (
     ZERO,
@@ -54,7 +54,7 @@ def _token_positions(g: GraphBuilder, given: Value | None, start: Value, queries
         return given
     require_equal(given.shape, (batch, count), problem)
     g.require(batch * count > 0, problem)
-    from_first = g.apply("add", g.slice(given, {0: Span(0, 1), 1: Span(0, 1)}), g.positions(count))
+    from_first = g.apply("add", g.slice(given, {0: AxisRange(0, 1), 1: AxisRange(0, 1)}), g.positions(count))
     return from_first if has_earlier == 0 else g.apply("where", g.cast(g.sizes(has_earlier), BOOL), given, from_first)
 
 
@@ -66,7 +66,7 @@ def _rotated(g: GraphBuilder, node: OnnxNode, queries: Value, keys: Value, posit
         return [rotary_embedding(g, x, cos, sin, interleaved) for x in (queries, keys)]
     # Packed queries and keys are neighbours, so one kernel rotates both.
     counts = [queries.shape[1], keys.shape[1]]
-    both = g.slice(split_heads(g, node.input(0), sum(counts) + keys.shape[1]), {1: Span(0, sum(counts))})
+    both = g.slice(split_heads(g, node.input(0), sum(counts) + keys.shape[1]), {1: AxisRange(0, sum(counts))})
     return split(g, rotary_embedding(g, both, cos, sin, interleaved), 1, counts)
 
 
@@ -142,7 +142,7 @@ def convert_group_query_attention(g: GraphBuilder, node: OnnxNode) -> list[Value
     keys = write_into_cache(g, past_keys, keys, start, total, dropped)
     values = write_into_cache(g, past_values, values, start, total, dropped)
 
-    used_keys, used_values = (g.slice(x, {2: Span(0, total)}) for x in (keys, values))
+    used_keys, used_values = (g.slice(x, {2: AxisRange(0, total)}) for x in (keys, values))
     mask = Mask(g, queries, used_keys)
     window = node.integer("local_window_size", -1)
     mask.add(node.optional(10))

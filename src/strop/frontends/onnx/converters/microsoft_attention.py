@@ -6,7 +6,7 @@ from strop.errors import unsupported
 from strop.frontends.onnx.converters.registry import converts
 from strop.frontends.onnx.node import OnnxNode
 from strop.frontends.onnx.refusals import require_supported
-from strop.graph.builder import GraphBuilder, Span
+from strop.graph.builder import GraphBuilder, AxisRange
 from strop.graph.composites.arithmetic import scaled
 from strop.graph.composites.attention import ZERO, Mask, attend, merge_heads, per_sample, split_heads
 from strop.graph.composites.caches import append_to_cache
@@ -45,10 +45,10 @@ def _unpadded(g: GraphBuilder, given: Value, mask: Mask) -> Value:
         return g.reshape(g.apply("not", g.apply("less_or_equal", given, 0)), (batch, 1, rows, total))
 
     keys = g.positions(total)
-    below_end = g.apply("less", keys, per_sample(g, g.slice(given, {0: Span(0, batch)}), batch))
+    below_end = g.apply("less", keys, per_sample(g, g.slice(given, {0: AxisRange(0, batch)}), batch))
     if has_starts == 0:
         return below_end
-    starts = per_sample(g, g.slice(given, {0: Span(length - batch, batch)}), batch)
+    starts = per_sample(g, g.slice(given, {0: AxisRange(length - batch, batch)}), batch)
     return g.apply("and", below_end, g.apply("not", g.apply("less", keys, scaled(g, starts, has_starts))))
 
 

@@ -6,7 +6,7 @@ from strop.frontends.onnx.converters.registry import converts
 from strop.frontends.onnx.converters.windows import convert_conv
 from strop.frontends.onnx.node import OnnxNode
 from strop.frontends.onnx.refusals import invalid
-from strop.graph.builder import FLOATS, GraphBuilder, Span, require_dtype
+from strop.graph.builder import FLOATS, GraphBuilder, AxisRange, require_dtype
 from strop.graph.composites.arithmetic import add_bias
 from strop.graph.composites.normalization import scale_and_shift, statistics
 from strop.graph.graph import Value
@@ -97,7 +97,7 @@ def convert_embed_layer_normalization(g: GraphBuilder, node: OnnxNode) -> list[V
     batch, sequence = node.input(0).shape
     if node.optional(8) is None:
         require(sequence <= node.input(3).shape[0], f"{node.input(3).type} has fewer than {sequence} positions")
-        places = g.slice(node.input(3), {0: Span(0, sequence)})
+        places = g.slice(node.input(3), {0: AxisRange(0, sequence)})
     else:
         places = rows(3, 8)
     total = g.apply("add", rows(2, 0), places)

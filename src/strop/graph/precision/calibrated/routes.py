@@ -19,7 +19,7 @@ from strop.ir.loops import Array
 from strop.ir.sizes import Dim, is_open
 from strop.ir.substitution import has_open_sizes
 from strop.ops import Concat, MaxPool, Pad, Reshape, Slice, Transpose
-from strop.ops.resize import Repeat
+from strop.ops.resize import RepeatElements
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ def _source_axis(node: Node, axis: int) -> int | None:
         passes = axis < 2
     elif isinstance(op, Concat):
         passes = op.axis == axis
-    elif isinstance(op, Repeat):
+    elif isinstance(op, RepeatElements):
         passes = op.factors[axis] == 1
     elif isinstance(op, Pad):
         passes = op.pads[axis :: len(shape)] == (0, 0) and all(scalar(fill) == 0 for fill in node.inputs[1:])
