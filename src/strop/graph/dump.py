@@ -69,7 +69,7 @@ def _graph_lines(graph: Graph) -> Iterator[str]:
     yield from (f"n{number} = {axis.places[0]}" for number, axis in enumerate(sizes.axes))
     yield from (f"n{number} = {entry}" for number, entry in enumerate(sizes.decided, len(sizes.axes)))
     yield from (f"{sizes.setting(name)} = the setting {name}" for name in sizes.settings)
-    yield from _requirement_lines((*sizes.requirements, *sizes.later))
+    yield from _requirement_lines(sizes.all_requirements)
     yield from (f"input {value.name!r}: {value.type}" for value in graph.inputs)
     yield from _node_lines(graph, {value: repr(value.name) for value in graph.inputs}, count())
 
@@ -92,7 +92,7 @@ def _node_lines(graph: Graph, labels: dict[Value, str], numbers: Iterator[int]) 
             value = body.inputs[position]
             inner[value] = f"%{next(numbers)}"
             yield f"{inner[value]} = carried(first={label(operands[position])}): {value.type}"
-        yield from _requirement_lines((*body.sizes.requirements, *body.sizes.later))
+        yield from _requirement_lines(body.sizes.all_requirements)
         yield from _node_lines(body, inner, numbers)
 
     for node in graph.nodes:

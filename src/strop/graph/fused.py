@@ -27,8 +27,8 @@ from strop.graph.subgraphs import on_every_graph
 from strop.graph.whole_windows import with_whole_windows
 from strop.ir.sizes import greatest
 from strop.suggestions import did_you_mean
+from strop.graph.lookup import matching_sites
 
-T = TypeVar("T")
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,8 +97,11 @@ def _with_caches(graph: Graph) -> tuple[Graph, CacheLayout]:
     room = graph.sizes.with_setting("room").setting("room")
     layout = find_caches(graph, room)
     narrow = append_before_widening(graph)
-    if narrow is not graph and len((with_halves := find_caches(narrow, room)).caches) > len(layout.caches):
-        graph, layout = narrow, with_halves
+    if narrow is not graph:
+        narrow_layout = find_caches(narrow, room)
+        if len(narrow_layout.caches) > len(layout.caches):
+            graph = narrow
+            layout = narrow_layout
     if not layout.caches:
         return graph, layout
     graph = with_whole_windows(within_tables(graph, layout.new_rows), layout.caches, room)
@@ -111,7 +114,8 @@ def _with_caches(graph: Graph) -> tuple[Graph, CacheLayout]:
 
 
 def _after_pass(graph_pass: Pass, graph: Graph) -> Graph:
-    graph = graph_pass(graph) if graph_pass in PASSES else graph_pass.checked(graph)
+    is_built_in = graph_pass in PASSES
+    graph = graph_pass(graph) if is_built_in else graph_pass.checked(graph)
     return graph.without_dead_nodes()  # passes and fusion count each value's readers
 
 
@@ -121,18 +125,3 @@ def _forced(groups: Sequence[Group], layouts: Sequence[tuple[str, Layout]], must
     return matching_sites(names, layouts, "layout", "a convolution", must_match)
 
 
-def matching_sites(
-    names: Mapping[str, set[str]], patterns: Sequence[tuple[str, T]], subject: str, example: str, must_match: bool
-) -> dict[str, T]:
-    """Return each site's choice, given its `names`. A name beats a glob, and a later glob an earlier one."""
-    by_glob: dict[str, T] = {}
-    by_name: dict[str, T] = {}
-    for pattern, choice in patterns:
-        named = [site for site in names if pattern in names[site]]
-        found = named or [site for site in names if any(fnmatchcase(name, pattern) for name in names[site])]
-        if must_match and not found and pattern != "*":
-            near = did_you_mean(pattern, set().union(*names.values()))
-            raise InputError(f"no kernel whose {subject} can be chosen matches {pattern!r}.{near} Name {example}.")
-        chosen = by_name if named else by_glob
-        chosen.update(dict.fromkeys(found, choice))
-    return by_glob | by_name

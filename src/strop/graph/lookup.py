@@ -6,6 +6,10 @@ from fnmatch import fnmatchcase
 from strop.errors import InputError
 from strop.graph.catalog import Catalog, Entry, Use
 from strop.suggestions import did_you_mean
+from collections.abc import Mapping, Sequence
+from typing import TypeVar
+
+T = TypeVar("T")
 
 _SHORTEST_ID = 6  # characters of a task's id that may stand for it
 
@@ -29,3 +33,24 @@ def find(catalog: Catalog, name: str) -> list[tuple[Entry, Use | None]]:
         return [place for part in name.split(",") if part.strip() for place in find(catalog, part.strip())]
     near = did_you_mean(name, {known for place in places for known in names(*place)})
     raise InputError(f"no node, kernel or task matches {name!r}.{near} `strop tasks -v` lists them.")
+
+
+def matching_sites(
+    names: Mapping[str, set[str]], patterns: Sequence[tuple[str, T]], subject: str, example: str, must_match: bool
+) -> dict[str, T]:
+    """Return what the user has chosen for each site. `names` has all the names by which a site can be called.
+
+    Each pattern is a name or a glob, with its choice. A name wins over a glob, and a later glob over an earlier one.
+    `subject` and `example` are words for the error, which comes if `must_match` and a pattern matches no site.
+    """
+    by_glob: dict[str, T] = {}
+    by_name: dict[str, T] = {}
+    for pattern, choice in patterns:
+        named = [site for site in names if pattern in names[site]]
+        found = named or [site for site in names if any(fnmatchcase(name, pattern) for name in names[site])]
+        if must_match and not found and pattern != "*":
+            near = did_you_mean(pattern, set().union(*names.values()))
+            raise InputError(f"no kernel whose {subject} can be chosen matches {pattern!r}.{near} Name {example}.")
+        chosen = by_name if named else by_glob
+        chosen.update(dict.fromkeys(found, choice))
+    return by_glob | by_name

@@ -89,6 +89,10 @@ class OpenSizes(Struct, frozen=True, omit_defaults=True):
         return len(self.axes) + len(self.decided)
 
     @property
+    def all_requirements(self) -> tuple[Requirement, ...]:
+        return (*self.requirements, *self.later)
+
+    @property
     def plain_settings(self) -> SymbolValues:
         """The values of the `settings` in a plain run."""
         return tuple(PLAIN_SETTINGS[name] for name in self.settings)
@@ -110,8 +114,10 @@ class OpenSizes(Struct, frozen=True, omit_defaults=True):
         first = list(self.requirements)
         later = list(self.later)
         for requirement in added:
-            is_known_at_first = all(number < len(self.axes) for number in requirement.symbols)
-            (first if is_known_at_first else later).append(requirement)
+            if all(number < len(self.axes) for number in requirement.symbols):
+                first.append(requirement)
+            else:
+                later.append(requirement)
         return replace(self, requirements=tuple(first), later=tuple(later))
 
     def decided_among(self, tensors: Iterable[TensorType]) -> tuple[int, ...]:

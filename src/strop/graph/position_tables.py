@@ -26,7 +26,7 @@ def within_tables(model: Graph, new_rows: Collection[Dim]) -> Graph:
         # They come first, since the others may fail too, and would not name the cause.
         sizes = graph.sizes
         bare = structs.replace(sizes, requirements=(), later=())
-        return replace(graph, sizes=bare.requiring([*added, *sizes.requirements, *sizes.later]))
+        return replace(graph, sizes=bare.requiring([*added, *sizes.all_requirements]))
 
     return on_every_graph(require, model)
 

@@ -57,8 +57,10 @@ class _Search:
                     data.add(node)
             elif isinstance(op, ReadSizes):
                 (source,) = node.inputs
-                if source in data:
-                    (self._flags if source.dtype == BOOL else symbols).update(op.symbols)
+                if source in data and source.dtype == BOOL:
+                    self._flags.update(op.symbols)
+                elif source in data:
+                    symbols.update(op.symbols)
             elif isinstance(op, Draw):
                 self.keys.update(op.symbols)
                 symbols.update(op.symbols)

@@ -89,7 +89,7 @@ class _Straightener:
         """Add a graph's nodes and checks, and return its outputs. Raise `ShapeError` if no run can get through it."""
         new: dict[Value, Value] = dict(zip(graph.inputs, inputs))
         results: dict[Value, list[Value | None]] = {}  # of each branch and loop; None is a stack with no parts
-        waiting = self._check_requirements([*graph.sizes.requirements, *graph.sizes.later], scope)
+        waiting = self._check_requirements(graph.sizes.all_requirements, scope)
         self._count_unrolled(1 + len(graph.nodes), scope)
         for node in graph.nodes:
             op = node.op

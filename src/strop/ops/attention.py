@@ -37,9 +37,9 @@ class MaskedSoftmax(Op):
 
         powers = compute(x.shape, lambda i: apply("exp", x[i] - peak(i)), "powers")
         sums = reduce_axes("sum", powers, axes)
-        total = (
-            compute(sums.shape, lambda i: sums[i] + apply("exp", sinks[0].broadcast(i) - peak(i))) if sinks else sums
-        )
+        total = sums
+        if sinks:
+            total = compute(sums.shape, lambda i: sums[i] + apply("exp", sinks[0].broadcast(i) - peak(i)))
         return compute(x.shape, lambda i: where(equal(total[i], 0), 0, powers[i] / total[i]))
 
 
@@ -63,12 +63,10 @@ class Attention(Narrowable):
         scores = _scores(q, k, masks, self.steps, inputs)
         softmax = MaskedSoftmax() if self.masked_softmax else Softmax((scores.rank - 1,))
         shares = softmax.define(scores, *sinks)
-        kept = (
-            compute(shares.shape, lambda i: where(equal(shares[i], shares[i]), shares[i], 0))
-            if self.zero_nan
-            else shares
-        )
-        return MatMul().define(kept, v)
+        if not self.zero_nan:
+            return MatMul().define(shares, v)
+        without_nan = compute(shares.shape, lambda i: where(equal(shares[i], shares[i]), shares[i], 0))
+        return MatMul().define(without_nan, v)
 
     def flops(self, *inputs: TensorType) -> int:
         *rows, columns = self.output_type(*inputs).shape

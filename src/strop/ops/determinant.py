@@ -41,10 +41,9 @@ class Determinant(Procedure):
             for diagonal in k.loop(size):
                 best = k.register(diagonal, "best")
                 for row in k.loop(size, diagonal + 1):
-                    is_larger = apply("abs", rows.at(row, diagonal).load()) > apply(
-                        "abs", rows.at(best, diagonal).load()
-                    )
-                    k.assign(best, where(is_larger, row, best))
+                    candidate = apply("abs", rows.at(row, diagonal).load())
+                    largest = apply("abs", rows.at(best, diagonal).load())
+                    k.assign(best, where(candidate > largest, row, best))
                 for column in k.loop(size, diagonal):
                     upper = k.let(rows.at(diagonal, column).load())
                     lower = k.let(rows.at(best, column).load())

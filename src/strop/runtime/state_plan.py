@@ -203,7 +203,7 @@ def _near(name: object, names: Mapping[str, object]) -> str:
 def _known_sizes(sizes: OpenSizes, given: Sequence[TensorInfo]) -> dict[Axis, int | Axis]:
     """Return the open axes that the model's operators make equal to a number, or to an axis of a given input."""
     axes = {symbol(number): Axis(axis.input, axis.axis) for number, axis in enumerate(sizes.axes)}
-    conditions = (requirement.condition for requirement in (*sizes.requirements, *sizes.later))
+    conditions = (requirement.condition for requirement in sizes.all_requirements)
     equals = [(x.left, x.right) for x in conditions if x.relation == "=="]
     equals += [(right, left) for left, right in equals]
     names = {entry.name for entry in given}

@@ -6,6 +6,7 @@ from strop.ir.dtypes import DType
 from strop.ir.expr import Call, Expr, static, with_lanes
 from strop.ir.loops import Load, Pointer
 from strop.templates.vectors import joined, next_power_of_two, parts
+from strop.ir.loops import round_up
 
 PREFIX = "llvm."
 
@@ -17,12 +18,12 @@ def intrinsic(name: str, dtype: DType, lanes: int, *args: Expr) -> Expr:
 
 def registers(vector: Expr, lanes: int) -> list[Expr]:
     """Cut a vector into pieces of `lanes`. The last is filled with zeros."""
-    count, rest = divmod(vector.lanes, lanes)
-    if isinstance(vector, Load) and not rest and static(vector.stride) == 1 and vector.offset.lanes == 1:
+    is_whole = vector.lanes % lanes == 0
+    if isinstance(vector, Load) and is_whole and static(vector.stride) == 1 and vector.offset.lanes == 1:
         start = Pointer(vector.base, vector.dtype, vector.offset)  # loading each piece costs less than extracting it
         firsts = range(0, vector.lanes, lanes)
         return [(start + at).load(lanes, 1, None if vector.active is None else vector.active - at) for at in firsts]
-    return parts(with_lanes(vector, (count + bool(rest)) * lanes), lanes)
+    return parts(with_lanes(vector, round_up(vector.lanes, lanes)), lanes)
 
 
 def from_registers(pieces: Sequence[Expr], lanes: int) -> Expr:

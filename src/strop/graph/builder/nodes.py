@@ -33,6 +33,7 @@ from strop.ir.tensor import TensorType
 from strop.ops import Elementwise, Op, Transpose
 from strop.ops.base import noting_conditions, require
 from strop.ops.sizes import FromSizes
+from strop.ir.formulas import symbols_in
 
 _COMPUTED_DTYPES = {BFLOAT16: FLOAT32, FLOAT16: FLOAT32, INT4: INT8, UINT4: UINT8}
 
@@ -132,10 +133,9 @@ class NodeBuilder:
 
     # Symbols
 
-    @property
-    def first_own_symbol(self) -> int:
-        """The symbols below this number belong to the graphs around this one."""
-        return self._symbols.first_own
+    def decides(self, size: Dim) -> bool:
+        """Whether a size has a symbol of this graph's own, so that it means nothing in the graphs around this one."""
+        return any(number >= self._symbols.first_own for number in symbols_in(size))
 
     def new_symbol(self, role: str, usual: Dim, place: str = "") -> int:
         """Return the number of a new symbol, to which the next `Control` node must give its value.
@@ -294,9 +294,8 @@ class NodeBuilder:
                 if missing:
                     pending += [current, *missing]
                 else:
-                    self._shared.contents[current] = current.op.evaluate(
-                        *(self._shared.contents[x] for x in current.inputs)
-                    )
+                    arrays = [self._shared.contents[x] for x in current.inputs]
+                    self._shared.contents[current] = current.op.evaluate(*arrays)
         return self._shared.contents[value]
 
     def is_all_true(self, value: Value) -> bool:

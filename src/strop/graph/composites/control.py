@@ -105,7 +105,6 @@ def without_unread(graph: Graph, inner: GraphBuilder, kept: Collection[Value] = 
     return Body(replace(graph, inputs=tuple(operands))), list(operands.values())
 
 
-# Branches
 
 
 class _Side:
@@ -182,7 +181,7 @@ def _joined(g: GraphBuilder, condition: Dim, yes: _Side, no: _Side) -> list[Valu
 
     def common_formula(a: Dim, b: Dim) -> Dim | None:
         for size in (a, b):
-            is_outer = all(number < yes.inner.first_own_symbol for number in symbols_in(size))
+            is_outer = not yes.inner.decides(size)
             if is_outer and yes.inner.facts.surely(equals(size, a)) and no.inner.facts.surely(equals(size, b)):
                 return size
         return None
@@ -224,6 +223,3 @@ def _joined(g: GraphBuilder, condition: Dim, yes: _Side, no: _Side) -> list[Valu
     for position, (number, type) in enumerate(zip(varying, types)):
         results[number] = g.emit(Result(position, type), node)
     return [results[number] for number in sorted(results)]
-
-
-# Loops

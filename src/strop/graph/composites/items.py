@@ -93,7 +93,7 @@ class _Place(NamedTuple):
     def _outer_size(self, size: Dim | None) -> Dim | None:
         if size is None or self.g is self.outer:
             return size
-        if any(number >= self.g.first_own_symbol for number in symbols_in(size)):
+        if self.g.decides(size):
             return None
         return self.outer.facts.simplified(greatest(size, 0))  # what a sub-graph requires holds only while it runs
 

@@ -243,18 +243,16 @@ def _never_negative(g: GraphBuilder, size: Dim) -> Dim:
     return g.facts.simplified(greatest(size, 0))
 
 
-def _is_decided_inside(inner: GraphBuilder, size: Dim) -> bool:
-    return any(number >= inner.first_own_symbol for number in symbols_in(size))
 
 
 def _empty_stack(g: GraphBuilder, inner: GraphBuilder, part: Value) -> Value:
-    shape = [0 if _is_decided_inside(inner, size) else _never_negative(g, size) for size in part.shape]
+    shape = [0 if inner.decides(size) else _never_negative(g, size) for size in part.shape]
     return g.emit(Expand((0, *shape)), g.scalar(0, part.dtype))
 
 
 def _sizes_decided_inside(inner: GraphBuilder, stacked: Sequence[Value], turn: Dim) -> dict[Dim, int]:
     """Return the sizes of stacked parts that a turn decides, each with a symbol for its value in the turn before."""
-    sizes = dict.fromkeys(size for part in stacked for size in part.shape if _is_decided_inside(inner, size))
+    sizes = dict.fromkeys(size for part in stacked for size in part.shape if inner.decides(size))
     earlier = {size: inner.new_symbol("stacked size", usual=size) for size in sizes}
     is_later_turn = least(turn, 1)
     for size, number in earlier.items():

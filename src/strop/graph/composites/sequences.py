@@ -147,9 +147,9 @@ class TensorSequence:
         if len(self.pieces) == 1:
             return self.pieces[0]
         shape = sole_shape(self.patterns(g))
-        return (
-            self.packed(g) if shape is None else stack(g, stack_of(g, self.pieces, shape, computed_dtype(self.dtype)))
-        )
+        if shape is None:
+            return self.packed(g)
+        return stack(g, stack_of(g, self.pieces, shape, computed_dtype(self.dtype)))
 
     def concatenated(self, g: GraphBuilder, axis: int, is_new_axis: bool = False) -> Value:
         """Join the parts along one of their axes, as `numpy.concatenate`, or along a new one, as `numpy.stack`."""

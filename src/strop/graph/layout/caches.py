@@ -181,7 +181,8 @@ def segment_numbers(graph: Graph) -> dict[Value, int]:
     count = 0
     for node in graph.nodes:
         numbers[node] = count
-        count += isinstance(node.op, Control)
+        if isinstance(node.op, Control):
+            count += 1
     return numbers
 
 

@@ -201,7 +201,7 @@ class _Model:
                 self._output_as(direct[number], x.type) if number in direct else None
                 for number, (_, x) in enumerate(outputs)
             ]
-            flow, inner = self.place_graph(graph, inputs, destinations, _requirements_of(graph), known)
+            flow, inner = self.place_graph(graph, inputs, destinations, graph.sizes.all_requirements, known)
             flows.append(flow)
             held.append([self._hold(inner, outputs[number][1], outputs[number][0]) for number in passed])
 
@@ -231,7 +231,7 @@ class _Model:
         inside = {*known, op.turn, *(size.symbol for size in op.sizes)}
         grown = _grown_values(graph, op)
         body = _with_parts_as_outputs(graph, grown)
-        flow, inner = self.place_graph(body, inputs, [None] * len(body.outputs), _requirements_of(graph), inside)
+        flow, inner = self.place_graph(body, inputs, [None] * len(body.outputs), graph.sizes.all_requirements, inside)
 
         def stack_parts(name: str, parts: Sequence[Value]) -> tuple[StackPart, ...]:
             return tuple(StackPart(self._hold(inner, part, name), part.type.nbytes) for part in parts)
@@ -282,8 +282,6 @@ def _with_parts_as_outputs(body: Graph, grown: Mapping[str, Node]) -> Graph:
     return dataclasses.replace(body, outputs=outputs).without_dead_nodes()
 
 
-def _requirements_of(subgraph: Graph) -> tuple[Requirement, ...]:
-    return (*subgraph.sizes.requirements, *subgraph.sizes.later)
 
 
 def _inputs_of(placer: Placer, owner: Node, subgraph: Graph, operands: Sequence[Value]) -> list[Placement]:

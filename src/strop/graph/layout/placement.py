@@ -127,9 +127,8 @@ class Placer:
         self.headers: dict[Value, Storage] = {}  # for those of them whose own kernel has filled one
         self.reordered: dict[tuple[Value, Order], Placement] = {}  # copies, which several readers can share
         self.starts: dict[Node, list[int]] = {}  # kept, since a concatenation may have thousands of parts
-        self.view_origins: dict[
-            Value, tuple[str, ...]
-        ] = {}  # the names of nodes that became views, for the kernels that read them
+        # The names of nodes that became views, for the kernels that read them.
+        self.view_origins: dict[Value, tuple[str, ...]] = {}
 
     def add(self, group: Group) -> None:
         main = group[0]
@@ -338,9 +337,11 @@ class Placer:
         if layout is None and main.op.prefers_channels_last and self.is_optimised:
             layout = "channels_last"
         inputs = self._kernel_inputs(main, values, layout)
-        order = (
-            order_for(main.op, main.type, layout) if layout else self._order_of_inputs(main, inputs[: len(main.inputs)])
-        )
+        order: Order | None
+        if layout:
+            order = order_for(main.op, main.type, layout)
+        else:
+            order = self._order_of_inputs(main, inputs[: len(main.inputs)])
         if layout == "channels_last" and self._finds_totals(group):
             self.wants_header.add(group[-1])
         op = main.op

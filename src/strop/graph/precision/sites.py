@@ -16,7 +16,7 @@ from strop.ops.precision import PRECISIONS, Narrowable, PrecisionName
 
 @dataclass(frozen=True)
 class Narrowing:
-    """What a step of the rewrite is told."""
+    """The precisions that a model's products get, and the calibration that those need."""
 
     precisions: Mapping[str, PrecisionName]  # by site; the others stay in float32
     calibration: Calibration = field(default_factory=Calibration)  # for the precisions that need one

@@ -1,4 +1,4 @@
-"""The steps of the rewrite, in order."""
+"""Give a model's products their precisions: mark the nodes, and then rewrite those that need other operators."""
 
 from collections.abc import Callable
 

@@ -29,7 +29,7 @@ from strop.ops.precision import precision_of
 
 _FEW_ROWS = 8  # of one sample; with more, a product's arithmetic takes longer than reading its weights
 
-# So nodes that shared weights still do, and so do the narrowed models that tuning compares.
+# Each constant is rounded once. So nodes that share weights go on sharing them, as do the models that tuning compares.
 _rounded_before: WeakValueDictionary[tuple[Constant, DType], Constant] = WeakValueDictionary()
 
 

@@ -73,8 +73,8 @@ def moved_inputs(node: Node) -> int:
     if isinstance(op, Concat | Pad):
         return len(node.inputs)
     if isinstance(op, MaxPool):
-        return int(_has_no_empty_window(op))
-    return int(isinstance(op, Movement | Gather | RepeatElements))
+        return 1 if _has_no_empty_window(op) else 0
+    return 1 if isinstance(op, Movement | Gather | RepeatElements) else 0
 
 
 def _has_no_empty_window(op: MaxPool) -> bool:
