@@ -1,1 +1,1 @@
-"""Readers of what users bring: ONNX models, custom operators, task files and TVM logs."""
+"""Readers of what users bring: ONNX and PyTorch models, custom operators, task files and TVM logs."""

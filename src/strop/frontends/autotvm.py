@@ -96,7 +96,10 @@ def _task(name: str, args: Sequence[Any]) -> Task:
 
 
 def _convolution(operator: str, args: Sequence[Any]) -> Task:
-    x, w, strides, padding, *rest = _shape(args[0]), _shape(args[1]), _pair(args[2]), *args[3:]
+    x = _shape(args[0])
+    w = _shape(args[1])
+    strides = _pair(args[2])
+    padding, *rest = args[3:]
     numbers = [arg for arg in rest if isinstance(arg, int | float | list)]
     layouts = [arg.upper() for arg in rest if isinstance(arg, str) and arg.isalpha() and len(arg) == 4]
     layout = (layouts or [name.upper() for name in ("nhwc", "hwcn", "hwnc") if name in operator] or ["NCHW"])[0]

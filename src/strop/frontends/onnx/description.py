@@ -10,6 +10,7 @@ from onnx import helper
 from strop.frontends.onnx.inputs import stored_inputs
 from strop.frontends.onnx.source import Loaded, copy_of
 from strop.graph.open_sizes import OpenAxis
+from strop.frontends.onnx.tensors import declared_size
 
 _FIRST_IR_WITH_DEFAULTS = 4  # before it, every weight had to be listed as an input
 _NO_VERSION = 2**63 - 1  # as ONNX Runtime reports it
@@ -72,7 +73,7 @@ def describe(loaded: Loaded) -> Description:
         FreeDimension(OpenAxis(info.name, axis, dim.dim_param), dim.denotation)
         for info in inputs
         for axis, dim in enumerate(info.type.tensor_type.shape.dim)
-        if not _is_fixed(dim) and (dim.dim_param or dim.denotation)
+        if not isinstance(declared_size(dim), int) and (dim.dim_param or dim.denotation)
     ]
     return Description(
         metadata=metadata,
@@ -85,7 +86,7 @@ def describe(loaded: Loaded) -> Description:
 
 def _node_arg(info: onnx.ValueInfoProto) -> NodeArg:
     tensor = (info.type.optional_type.elem_type if info.type.HasField("optional_type") else info.type).tensor_type
-    shape = [dim.dim_value if _is_fixed(dim) else dim.dim_param or None for dim in tensor.shape.dim]
+    shape = list(map(declared_size, tensor.shape.dim))
     return NodeArg(info.name, _type_name(info.type), shape)
 
 
@@ -97,8 +98,6 @@ def _type_name(kind: onnx.TypeProto) -> str:
     return f"tensor({_TYPE_NAMES.get(kind.tensor_type.elem_type, 'undefined')})"
 
 
-def _is_fixed(dim: onnx.TensorShapeProto.Dimension) -> bool:
-    return dim.HasField("dim_value") and dim.dim_value >= 0
 
 
 def without_defaults(loaded: Loaded, names: Collection[str]) -> onnx.ModelProto:

@@ -17,6 +17,7 @@ from strop.ir.dtypes import BOOL, INT64, DType
 from strop.ir.tensor import Shape, TensorType, stands_for_scalar
 from strop.suggestions import did_you_mean
 from strop.system import shell
+from strop.frontends.onnx.tensors import declared_size
 
 UNNAMED = "?"
 
@@ -120,10 +121,8 @@ def stored_inputs(graph: onnx.GraphProto) -> list[str]:
 def declared_dims(info: onnx.ValueInfoProto) -> tuple[int | str, ...] | None:
     if not info.type.tensor_type.HasField("shape"):
         return None
-    return tuple(
-        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else str(dim.dim_param) or UNNAMED
-        for dim in info.type.tensor_type.shape.dim
-    )
+    sizes = map(declared_size, info.type.tensor_type.shape.dim)
+    return tuple(UNNAMED if size is None else size for size in sizes)
 
 
 def _declarations(graph: onnx.GraphProto) -> dict[str, Declared]:

@@ -15,7 +15,7 @@ from strop.frontends.onnx.order import subgraphs
 from strop.frontends.onnx.reader import nodes_for, output_names
 from strop.frontends.onnx.source import Loaded, copy_of
 from strop.frontends.onnx.tensors import NIBBLES, SMALL_BYTES, keep_outside, read_dtype
-from strop.frontends.onnx.translation import names_used
+from strop.frontends.onnx.order import names_used
 from strop.frontends.onnx.writing import write_model
 from strop.ir.loops import Array
 from strop.ir.tensor import TensorType

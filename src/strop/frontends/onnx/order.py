@@ -5,6 +5,7 @@ from collections.abc import Collection, Container, Iterator, Sequence
 import onnx
 
 from strop.frontends.onnx.refusals import invalid
+from collections.abc import Iterable
 
 
 def node_name(node: onnx.NodeProto) -> str:
@@ -72,3 +73,7 @@ def needed_nodes(
             entered.add(position)
             pending += [position, *waiting]
     return list(ordered.values())
+
+
+def names_used(nodes: Iterable[onnx.NodeProto], wanted: Iterable[str]) -> set[str]:
+    return {*wanted, *(name for node in nodes for name in reads(node))}

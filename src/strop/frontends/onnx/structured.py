@@ -17,6 +17,7 @@ from strop.graph.graph import Graph
 from strop.graph.limits import HIGHEST_RANK
 from strop.graph.structured import Structured
 from strop.ir.dtypes import BOOL, FLOAT32, INT64
+from strop.frontends.onnx.tensors import declared_size
 
 
 def declared_structure(info: onnx.ValueInfoProto, role: str) -> Structured | None:
@@ -35,10 +36,7 @@ def declared_structure(info: onnx.ValueInfoProto, role: str) -> Structured | Non
     is_tensor = not is_optional and not is_sequence
     if is_tensor and kind.tensor_type.elem_type not in NIBBLE_CODES:
         return None
-    sizes = (
-        x.dim_value if x.HasField("dim_value") and x.dim_value >= 0 else x.dim_param or None
-        for x in kind.tensor_type.shape.dim
-    )
+    sizes = map(declared_size, kind.tensor_type.shape.dim)
     shape = tuple(sizes) if kind.tensor_type.HasField("shape") else None
     dtype = read_dtype(kind.tensor_type.elem_type, f"{role} {info.name!r}", NIBBLES if is_tensor else ())
     return Structured(info.name, dtype, is_sequence, is_optional, shape)

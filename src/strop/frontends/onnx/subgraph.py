@@ -11,6 +11,7 @@ from strop.frontends.onnx.refusals import invalid
 from strop.graph.builder import GraphBuilder
 from strop.graph.composites.items import Item
 from strop.graph.composites.loops import Changes
+from strop.frontends.onnx.order import names_used
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ class Subgraph:
         wanted = self._output_names(outputs)
         given = {value.name for value in (*self.proto.input, *self.proto.initializer)}
         nodes = needed_nodes(self.proto.node, wanted, given, self.outer_names)
-        used = {*wanted, *(name for node in nodes for name in reads(node))}
+        used = names_used(nodes, wanted)
         return {position for position, info in enumerate(self.proto.input) if info.name in used}
 
     def _output_names(self, positions: Collection[int]) -> list[str]:

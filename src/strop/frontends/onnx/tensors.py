@@ -42,6 +42,13 @@ def read_dtype(code: int, subject: str, also: Collection[DType] = ()) -> DType:
     raise UnsupportedError(f"{subject} has type {_TYPE_NAMES[code]}, which Strop does not support. {remedy}")
 
 
+def declared_size(dim: onnx.TensorShapeProto.Dimension) -> int | str | None:
+    """Return the size of a fixed axis, or the name of an open one, or None. Some exporters write -1 for an open one."""
+    if dim.HasField("dim_value") and dim.dim_value >= 0:
+        return int(dim.dim_value)
+    return str(dim.dim_param) or None
+
+
 def read_array(tensor: onnx.TensorProto, subject: str) -> Array:
     dtype = read_dtype(tensor.data_type, subject, NIBBLES)
     shape = tuple(tensor.dims)

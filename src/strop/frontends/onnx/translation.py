@@ -30,6 +30,7 @@ from strop.graph.composites.loops import Changes
 from strop.graph.graph import Constant, Value
 from strop.ir.dtypes import FLOAT32, DType
 from strop.ir.tensor import TensorType
+from strop.frontends.onnx.order import names_used
 
 Path: TypeAlias = tuple[str, ...]  # names one graph, node or tensor, through the nodes around it
 # Finishes a node that has nodes inside it. It takes a sequel, and the `shapes` of `branch`.
@@ -53,8 +54,6 @@ class Namespace:
         return (*self.path, next(filter(None, node.output)))
 
 
-def names_used(nodes: Iterable[onnx.NodeProto], wanted: Iterable[str]) -> set[str]:
-    return {*wanted, *(name for node in nodes for name in reads(node))}
 
 
 class Translator:
@@ -194,7 +193,9 @@ class Translator:
             raise OpenSizeError("too many ranks differ from run to run at once. Export the model with fixed ranks")
         inside = replace(namespace, values=namespace.values.new_child())
         self._store(fork, inside, used, results)
-        self._open_forks += bool(nodes)
+        outer_forks = self._open_forks
+        if nodes:
+            self._open_forks += 1
         try:
             return self.convert_nodes(g, nodes, outputs, inside, sequel)
         except ModelError as error:
@@ -202,7 +203,7 @@ class Translator:
                 raise
             raise ShapeError(error.args[0]) from None  # the nodes may be valid, but not for the ranks of this way
         finally:
-            self._open_forks -= bool(nodes)
+            self._open_forks = outer_forks
 
     def _store(
         self, node: onnx.NodeProto, namespace: Namespace, used: Collection[str], results: Sequence[Item]
