@@ -45,8 +45,13 @@ class RoiAlign(Procedure):
         require_equal(boxes.shape, (*images.shape, 4), problem)
         for extent in (x.shape[0], *x.shape[2:]):
             require_source(extent, images.shape[0], f"{x.type} has nothing to sample")
-        require(min(self.cells) > 0 <= self.samples, "the output size must be positive, and the ratio not negative")
+        is_valid = min(self.cells) > 0 and self.samples >= 0
+        require(is_valid, "the output size must be positive, and the ratio not negative")
         return placeholder((boxes.shape[0], x.shape[1], *self.cells), x.dtype)
+
+    @property
+    def _shift(self) -> float:
+        return 0.5 if self.half_pixel else 0.0
 
     def _most_samples(self, extent: Dim) -> Dim:
         """Return the most samples that fit in the image, however large the box. They are over half a pixel apart."""
@@ -57,7 +62,7 @@ class RoiAlign(Procedure):
         result = np.zeros((len(boxes), x.shape[1], *self.cells), x.dtype)
         with np.errstate(all="ignore"):
             for region, row, column in np.ndindex(len(boxes), *self.cells):
-                box = boxes[region] * self.scale - 0.5 * self.half_pixel
+                box = boxes[region] * self.scale - self._shift
                 image = x[images[region] % len(x)]
                 rows, heights, down = self._taps(box[1], box[3], row, self.cells[0], x.shape[2])
                 columns, widths, across = self._taps(box[0], box[2], column, self.cells[1], x.shape[3])
@@ -85,7 +90,7 @@ class RoiAlign(Procedure):
         reducer: Literal["max", "sum"] = "max" if self.mode == "max" else "sum"
         for region, row, column in k.parallel(output.shape[0], *self.cells):
             image = k.let(data_index(images.at(region).load(), x.shape[0]))
-            box = [boxes.at(region, side).load() * self.scale - 0.5 * self.half_pixel for side in range(4)]
+            box = [boxes.at(region, side).load() * self.scale - self._shift for side in range(4)]
             down = self._side(k, box[1], box[3], row, self.cells[0], x.shape[2])
             across = self._side(k, box[0], box[2], column, self.cells[1], x.shape[3])
             for channels in k.tiles(x.shape[1], _CHANNELS):

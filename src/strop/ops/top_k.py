@@ -19,8 +19,6 @@ from strop.ops.sorting import Keys, Sorter, key_type, sort_key
 
 _MANY = 64  # results, from which sorting is quicker than a heap
 _LANES = 32  # keys that are made at once
-_MANTISSA_BITS = 23  # of float32
-_EXPONENT_BIAS = 127
 
 
 @dataclass(frozen=True)
@@ -105,7 +103,7 @@ def _heap_depth(capacity: Dim) -> Index:
     if not is_open(capacity):
         return capacity.bit_length() - 1
     bits = bitcast(constant(capacity, FLOAT32), INT32)
-    return cast(apply("shr", bits, _MANTISSA_BITS), INDEX) - _EXPONENT_BIAS
+    return cast(apply("shr", bits, FLOAT32.fraction_bits), INDEX) - FLOAT32.exponent_bias
 
 
 @dataclass(frozen=True)
