@@ -13,7 +13,7 @@ from importlib.resources import files
 
 import numpy as np
 
-from strop.codegen.gpu.formulas import WGSL_FORMULAS
+from strop.codegen.gpu.wgsl_expansions import WGSL_EXPANSIONS
 from strop.codegen.gpu.shader import ROW_OF_GROUPS
 from strop.codegen.gpu.writer import Root, Writer, element_bytes
 from strop.errors import UnsupportedError
@@ -71,7 +71,7 @@ def _functions_for(text: str) -> list[str]:
 
 class WgslWriter(Writer):
     vector_lanes = (4,)
-    formulas = WGSL_FORMULAS
+    expansions = WGSL_EXPANSIONS
 
     def __init__(self, kernel: LoopKernel, stage: Stage, gpu: Gpu) -> None:
         super().__init__(kernel, stage, gpu)

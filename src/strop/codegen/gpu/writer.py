@@ -43,7 +43,7 @@ class Writer(ABC):
     """Writes one stage."""
 
     vector_lanes: ClassVar[tuple[int, ...]]  # of the language's own float32 vectors
-    formulas: ClassVar[Mapping[str, Callable[..., Expr]]] = {}
+    expansions: ClassVar[Mapping[str, Callable[..., Expr]]] = {}  # of functions that the language lacks
 
     def __init__(self, kernel: LoopKernel, stage: Stage, gpu: Gpu) -> None:
         self.kernel = kernel
@@ -327,8 +327,8 @@ class Writer(ABC):
         if self._literals.issuperset(args):  # WGSL would evaluate it, and refuse an overflow
             args[-1] = self.named(args[-1], call.args[-1].dtype)
         operands = [Var(arg.dtype, 1, "operand") for arg in call.args]
-        formula = self.formulas.get(call.name)
-        simpler = formula(*operands) if formula else lowered(call.name, call.dtype, operands)
+        expansion = self.expansions.get(call.name)
+        simpler = expansion(*operands) if expansion else lowered(call.name, call.dtype, operands)
         if simpler is not None:
             self._lanes.update((operand, [name]) for operand, name in zip(operands, args))
             return self.scalar(simpler)

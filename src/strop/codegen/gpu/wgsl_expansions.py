@@ -113,7 +113,7 @@ def _sine(x: Expr, quarters: int) -> Expr:
     return where(equal(apply("and", n + quarters, 2), 0), value, -value)
 
 
-WGSL_FORMULAS: dict[str, Callable[..., Expr]] = {
+WGSL_EXPANSIONS: dict[str, Callable[..., Expr]] = {
     "expm1": _expm1,
     "log1p": _log1p,
     "tanh": _tanh,
