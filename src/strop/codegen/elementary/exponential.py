@@ -18,6 +18,11 @@ _ROUGH_TWICE_POWER_OF_2 = (0.11034334, 0.48522228, 1.38652197, 1.99985615)  # a 
 _RATIO_EVEN, _RATIO_ODD = 25.039108, 8.677839  # a minimax fit of 2**r, off by 4.4e-7 at most
 
 
+def _as_exponent(shifted: Expr) -> Expr:
+    """Return the power of two whose exponent field is the integer that `_ROUNDER` has left in the low bits."""
+    return bitcast(apply("shl", bitcast(shifted, INT32), FLOAT32.fraction_bits), FLOAT32)
+
+
 def exp(x: Expr) -> Expr:
     """In float32, results under 2e-38 become 0."""
     if x.dtype == FLOAT64:
@@ -28,8 +33,7 @@ def exp(x: Expr) -> Expr:
     shifted = fma(x, _LOG2_E, _ROUNDER + 126)
     n = shifted - (_ROUNDER + 126)
     r = fma(n, -ln2_low, fma(n, -ln2_high, x))
-    half_scale = bitcast(apply("shl", bitcast(shifted, INT32), 23), FLOAT32)
-    return polynomial(r, _TWICE_EXP) * half_scale
+    return polynomial(r, _TWICE_EXP) * _as_exponent(shifted)
 
 
 def exp_of_negative(x: Expr) -> Expr:
@@ -51,8 +55,7 @@ def _exp_by_polynomial(x: Expr, twice_power_of_2: Sequence[float]) -> Expr:
     x = maximum(x, -87.6)
     shifted = fma(x, _LOG2_E, _ROUNDER + 126)
     fraction = fma(x, _LOG2_E, (_ROUNDER + 126) - shifted)
-    half_scale = bitcast(apply("shl", bitcast(shifted, INT32), 23), FLOAT32)
-    return polynomial(fraction, twice_power_of_2) * half_scale
+    return polynomial(fraction, twice_power_of_2) * _as_exponent(shifted)
 
 
 def sigmoid(x: Expr) -> Expr:
@@ -63,7 +66,7 @@ def sigmoid(x: Expr) -> Expr:
     shifted = fma(x, -_LOG2_E, _ROUNDER + 127)
     r = fma(x, -_LOG2_E, (_ROUNDER + 127) - shifted)
     even = fma(r, r, _RATIO_EVEN)
-    scale = bitcast(apply("shl", bitcast(shifted, INT32), 23), FLOAT32)
+    scale = _as_exponent(shifted)
     above = fma(r, _RATIO_ODD, even)
     below = fma(r, -_RATIO_ODD, even)
     return below / fma(above, scale, below)

@@ -136,8 +136,9 @@ def limits_of(program: ExportedProgram, names: Sequence[str], known: Assumptions
             ranges |= dict.fromkeys(own, (max(low, 1), int(bounds.upper)))
 
     shapes = dict(zip(input_names(program), axes.shapes))
-    for guard in guards if axes.axes else ():
-        conditions += _conditions_of(guard, axes, shapes)
+    if axes.axes:
+        for guard in guards:
+            conditions += _conditions_of(guard, axes, shapes)
     return SizeLimits(axes.requiring(conditions), ranges)
 
 

@@ -299,10 +299,11 @@ def _scan_batch(
         results = _scan(inner, body, [_picked(inner, state, number) for state in states], sequences)
         dtypes[:] = [result.dtype for result in results]
         values = [result.value for result in results]
-        for position in range(len(body.carried), len(values) if length != longest else 0):
-            stack = values[position]
-            zeros = inner.emit(Expand((longest - length, *stack.shape[1:])), inner.scalar(0, stack.dtype))
-            values[position] = inner.concat([stack, zeros], 0)
+        if length != longest:
+            for position in range(len(body.carried), len(values)):
+                stack = values[position]
+                zeros = inner.emit(Expand((longest - length, *stack.shape[1:])), inner.scalar(0, stack.dtype))
+                values[position] = inner.concat([stack, zeros], 0)
         return Turn([], values)
 
     _, stacks = loop(g, batch, [], sample)

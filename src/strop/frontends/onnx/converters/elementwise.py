@@ -119,7 +119,9 @@ def convert_is_inf(g: GraphBuilder, node: OnnxNode) -> Value:
     negative = node.flag("detect_negative", True)
     if positive and negative:
         return g.apply("equal", g.apply("abs", x), math.inf)
-    return g.apply("equal", x, math.inf if positive else -math.inf if negative else math.nan)
+    if positive or negative:
+        return g.apply("equal", x, math.inf if positive else -math.inf)
+    return g.apply("equal", x, math.nan)  # false everywhere
 
 
 @converts("Xor")

@@ -61,7 +61,9 @@ def convert_matmul_n_bits(g: GraphBuilder, node: OnnxNode) -> Value:
         raise unsupported("weight_prepacked=1")
     x = require_dtype(node.input(0), (FLOAT32,))
     rounds = node.integer("accuracy_level", 0) == _INT8_ACCURACY
-    fields, scales, zeros = node.input(1), node.input(2), node.optional(3)
+    fields = node.input(1)
+    scales = node.input(2)
+    zeros = node.optional(3)
     blocks = node.optional(4) and node.indices(4)
     if fields.type.size == 0:  # a product that the model leaves out
         y = g.broadcast(g.scalar(0, FLOAT32), (*x.shape[:-1], columns))

@@ -20,10 +20,11 @@ from strop.graph.composites.normalization import (
 from strop.graph.graph import Value
 from strop.ir.dtypes import FLOAT32, FLOAT64, HALF_DTYPES, DType
 from strop.ops import Normalize
+from onnx import TensorProto
 
 
 def _stash_type(node: OnnxNode) -> DType:
-    dtype = node.dtype("stash_type", "stash_type", 1)
+    dtype = node.dtype("stash_type", "stash_type", TensorProto.FLOAT)
     if dtype not in (*HALF_DTYPES, *FLOATS):
         raise invalid(f"stash_type must be a floating-point type, not {dtype}")
     return dtype

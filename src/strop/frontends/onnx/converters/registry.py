@@ -27,7 +27,8 @@ def converts(*op_types: str, limit: str = "") -> Callable[[SomeConverter], SomeC
 
     def register(converter: SomeConverter) -> SomeConverter:
         CONVERTERS.update(dict.fromkeys(op_types, converter))
-        LIMITS.update(dict.fromkeys(op_types if limit else (), limit))
+        if limit:
+            LIMITS.update(dict.fromkeys(op_types, limit))
         return converter
 
     return register

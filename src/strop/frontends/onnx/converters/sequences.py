@@ -11,13 +11,13 @@ from strop.graph.graph import Value
 from strop.ir.dtypes import BOOL
 from strop.ir.sizes import Dim, equals
 from strop.ops.base import require
+from onnx import TensorProto
 
-_FLOAT_CODE = 1  # of float32, in ONNX
 
 
 @converts("SequenceEmpty")
 def convert_sequence_empty(g: GraphBuilder, node: OnnxNode) -> list[Item]:
-    return [TensorSequence((), node.dtype("dtype", "the sequence", _FLOAT_CODE))]
+    return [TensorSequence((), node.dtype("dtype", "the sequence", TensorProto.FLOAT))]
 
 
 @converts("SequenceConstruct")

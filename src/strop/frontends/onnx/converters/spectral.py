@@ -9,6 +9,7 @@ from strop.graph.composites.spectral import MOST_POINTS, dft, mel_filters, stft
 from strop.graph.graph import Value
 from strop.ir.sizes import Dim, equals, maybe
 from strop.ops.base import require
+from onnx import TensorProto
 
 _LIMIT = f"up to {MOST_POINTS} points"
 
@@ -76,4 +77,4 @@ def convert_mel_weight_matrix(g: GraphBuilder, node: OnnxNode) -> Value:
     bands = _count(node, 0, "num_mel_bins")
     length = _count(node, 1, "dft_length")
     weights = mel_filters(g, bands, length, rate=node.input(2), low=node.input(3), high=node.input(4))
-    return g.cast(weights, node.dtype("output_datatype", "its output", 1))
+    return g.cast(weights, node.dtype("output_datatype", "its output", TensorProto.FLOAT))
