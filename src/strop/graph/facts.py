@@ -223,7 +223,9 @@ class SizeFacts:
             gap = condition.right - condition.left
             # x <= min(a, b) needs both x <= a and x <= b
             binding = [x for x in linear_atoms(gap) if x.name == ("min" if terms_of(gap)[x,] > 0 else "max")]
-            for atom in binding if len(binding) <= _MOST_CHOICES else ():
+            if len(binding) > _MOST_CHOICES:
+                return []
+            for atom in binding:
                 if not _mentions(atom, gap - terms_of(gap)[atom,] * from_atom(atom)):
                     return [_with_replacement(condition, atom, side) for side in atom.args]
         return []

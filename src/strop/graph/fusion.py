@@ -31,8 +31,9 @@ def fuse(graph: Graph, is_enabled: bool = True) -> list[Group]:
     groups = []
     for group in _own_groups(graph, is_enabled):
         op = group[0].op
-        for body in op.bodies if isinstance(op, WithBodies) else ():
-            groups += fuse(body.graph, is_enabled)
+        if isinstance(op, WithBodies):
+            for body in op.bodies:
+                groups += fuse(body.graph, is_enabled)
         groups.append(group)
     return groups
 

@@ -35,7 +35,9 @@ def _requirements(node: Node, new_rows: Collection[Dim]) -> Iterator[Requirement
     if not isinstance(node.op, Slice):
         return
     for rows, start, size in zip(node.inputs[0].shape, node.op.starts, node.op.sizes):
-        for count in new_rows if is_open(start) and not is_open(rows) else ():
+        if is_open(rows) or not is_open(start):
+            continue
+        for count in new_rows:
             fits: object = start + count <= rows
             if size == greatest(least(start + count, rows) - start, 0) and isinstance(fits, Condition):
                 yield Requirement(fits, f"the table of positions at node {node.origins[0]!r}")

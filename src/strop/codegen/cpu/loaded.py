@@ -157,7 +157,8 @@ class NativeProgram:
         self._furnish(workspace, self._slots)
         requests = sorted(manifest.expected, key=math.prod)
         upper_quartile = len(requests) * 3 // 4
-        for request in (requests[0], requests[upper_quartile]) if requests else ():
+        smallest_and_large = [requests[0], requests[upper_quartile]] if requests else []
+        for request in smallest_and_large:
             for _, name, words, _ in self._slots.inputs:
                 workspace.dims[words] = [value_of(dim, request) for dim in self._slots.types[name].shape]
             main.call(workspace.pool_address, None, workspace.dims)  # if it refuses, the first run will say why
