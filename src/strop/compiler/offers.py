@@ -9,9 +9,9 @@ from typing import TypeAlias
 from strop.codegen.back_ends import back_end_of
 from strop.codegen.space import Space
 from strop.errors import InputError, warn_while_compiling
-from strop.graph.lookup import matching_sites
 from strop.graph.graph import Node
 from strop.graph.kernels import Kernel, KernelGraph
+from strop.graph.lookup import matching_sites
 from strop.graph.precision.steps import REWRITTEN
 from strop.graph.task import Task, Variant
 from strop.ir.dtypes import FLOAT32

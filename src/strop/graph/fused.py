@@ -2,11 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from fnmatch import fnmatchcase
 from functools import partial
-from typing import TypeVar
 
-from strop.errors import InputError
 from strop.graph.chains import find_joints
 from strop.graph.dump import Dump
 from strop.graph.fusion import Group, fuse
@@ -16,6 +13,7 @@ from strop.graph.last_rows import with_last_rows
 from strop.graph.layout.caches import CacheLayout, find_caches
 from strop.graph.layout.model import lay_out
 from strop.graph.layout.sites import Layout, sites
+from strop.graph.lookup import matching_sites
 from strop.graph.passes.base import ModelPass, Pass
 from strop.graph.passes.half_caches import append_before_widening
 from strop.graph.pipeline import PASSES, ResolvedPipeline
@@ -26,9 +24,6 @@ from strop.graph.precision.steps import narrowed
 from strop.graph.subgraphs import on_every_graph
 from strop.graph.whole_windows import with_whole_windows
 from strop.ir.sizes import greatest
-from strop.suggestions import did_you_mean
-from strop.graph.lookup import matching_sites
-
 
 
 @dataclass(frozen=True, eq=False)
@@ -123,5 +118,3 @@ def _forced(groups: Sequence[Group], layouts: Sequence[tuple[str, Layout]], must
     """Return the layout that the user forces on each site."""
     names = {site: {site, *(x for node in group for x in node.origins)} for site, group in sites(groups).items()}
     return matching_sites(names, layouts, "layout", "a convolution", must_match)
-
-

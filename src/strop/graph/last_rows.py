@@ -21,8 +21,7 @@ from strop.ir.tensor import TensorType
 from strop.ops import Elementwise, Expand, Op, Reshape, Slice
 from strop.ops.attention import Attention, AttentionWeights
 from strop.ops.control import Result
-from strop.ops.movement import Movement
-from strop.ops.movement import slice_along
+from strop.ops.movement import Movement, slice_along
 
 
 def with_last_rows(graph: Graph, presents: Container[str], new_rows: set[Dim], most: Dim) -> Graph | None:

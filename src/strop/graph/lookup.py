@@ -1,13 +1,12 @@
 """From a name that a user typed to the kernels that it means."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from fnmatch import fnmatchcase
+from typing import TypeVar
 
 from strop.errors import InputError
 from strop.graph.catalog import Catalog, Entry, Use
 from strop.suggestions import did_you_mean
-from collections.abc import Mapping, Sequence
-from typing import TypeVar
 
 T = TypeVar("T")
 

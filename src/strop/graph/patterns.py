@@ -7,13 +7,11 @@ A pattern is a name, which stands for one value wherever it recurs; a number, fo
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from types import UnionType
 from typing import TypeAlias
 
-from strop.graph.graph import Constant, Node, Value
-from strop.ops import Elementwise, Reduce
-from types import UnionType
-from strop.graph.graph import Graph
-from strop.ops import Op
+from strop.graph.graph import Constant, Graph, Node, Value
+from strop.ops import Elementwise, Op, Reduce
 
 Pattern: TypeAlias = "str | float | tuple[Pattern, ...] | list[Pattern]"
 

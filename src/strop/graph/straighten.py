@@ -15,9 +15,9 @@ import numpy as np
 
 from strop.errors import Listing, ShapeError, UnsupportedError
 from strop.graph.builder import GraphBuilder
-from strop.graph.sizes_from_data import sizes_from_data
 from strop.graph.graph import Graph, Node, Value
 from strop.graph.open_sizes import DecidedSize, Requirement
+from strop.graph.sizes_from_data import sizes_from_data
 from strop.graph.subgraphs import Branch, Repeat, operands_by_body
 from strop.ir.dtypes import BOOL
 from strop.ir.formulas import symbols_in

@@ -4,9 +4,8 @@ from collections.abc import Sequence
 
 from strop.ir.dtypes import DType
 from strop.ir.expr import Call, Expr, static, with_lanes
-from strop.ir.loops import Load, Pointer
+from strop.ir.loops import Load, Pointer, round_up
 from strop.templates.vectors import joined, next_power_of_two, parts
-from strop.ir.loops import round_up
 
 PREFIX = "llvm."
 

@@ -13,8 +13,8 @@ from importlib.resources import files
 
 import numpy as np
 
-from strop.codegen.gpu.wgsl_expansions import WGSL_EXPANSIONS
 from strop.codegen.gpu.shader import ROW_OF_GROUPS
+from strop.codegen.gpu.wgsl_expansions import WGSL_EXPANSIONS
 from strop.codegen.gpu.writer import Root, Writer, element_bytes
 from strop.errors import UnsupportedError
 from strop.ir.dtypes import BOOL, FLOAT32, FLOAT64, HALF_DTYPES, INDEX, INT64, UINT64, DType

@@ -9,8 +9,8 @@ from onnx import helper
 
 from strop.frontends.onnx.inputs import stored_inputs
 from strop.frontends.onnx.source import Loaded, copy_of
-from strop.graph.open_sizes import OpenAxis
 from strop.frontends.onnx.tensors import declared_size
+from strop.graph.open_sizes import OpenAxis
 
 _FIRST_IR_WITH_DEFAULTS = 4  # before it, every weight had to be listed as an input
 _NO_VERSION = 2**63 - 1  # as ONNX Runtime reports it
@@ -96,8 +96,6 @@ def _type_name(kind: onnx.TypeProto) -> str:
     if kind.HasField("sequence_type"):
         return f"seq({_type_name(kind.sequence_type.elem_type)})"
     return f"tensor({_TYPE_NAMES.get(kind.tensor_type.elem_type, 'undefined')})"
-
-
 
 
 def without_defaults(loaded: Loaded, names: Collection[str]) -> onnx.ModelProto:

@@ -9,7 +9,7 @@ import onnx
 from strop.errors import Listing, OpenSizeError, ShapeError
 from strop.frontends.binding import SOLE_INPUT, Binding
 from strop.frontends.onnx.structured import declared_structure, require_own_names
-from strop.frontends.onnx.tensors import read_dtype
+from strop.frontends.onnx.tensors import declared_size, read_dtype
 from strop.graph.builder import GraphBuilder, computed_dtype
 from strop.graph.open_sizes import OpenAxis
 from strop.graph.structured import TABLE_COLUMNS
@@ -17,7 +17,6 @@ from strop.ir.dtypes import BOOL, INT64, DType
 from strop.ir.tensor import Shape, TensorType, stands_for_scalar
 from strop.suggestions import did_you_mean
 from strop.system import shell
-from strop.frontends.onnx.tensors import declared_size
 
 UNNAMED = "?"
 

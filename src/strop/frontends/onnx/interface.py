@@ -11,11 +11,10 @@ from onnx import helper
 
 from strop.frontends.binding import Binding
 from strop.frontends.onnx.inputs import UNNAMED, Declared, bound_inputs, declared_dims
-from strop.frontends.onnx.order import subgraphs
+from strop.frontends.onnx.order import names_used, subgraphs
 from strop.frontends.onnx.reader import nodes_for, output_names
 from strop.frontends.onnx.source import Loaded, copy_of
 from strop.frontends.onnx.tensors import NIBBLES, SMALL_BYTES, keep_outside, read_dtype
-from strop.frontends.onnx.order import names_used
 from strop.frontends.onnx.writing import write_model
 from strop.ir.loops import Array
 from strop.ir.tensor import TensorType

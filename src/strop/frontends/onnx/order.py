@@ -1,11 +1,10 @@
 """Which of a graph's nodes are needed, and in what order."""
 
-from collections.abc import Collection, Container, Iterator, Sequence
+from collections.abc import Collection, Container, Iterable, Iterator, Sequence
 
 import onnx
 
 from strop.frontends.onnx.refusals import invalid
-from collections.abc import Iterable
 
 
 def node_name(node: onnx.NodeProto) -> str:

@@ -11,12 +11,11 @@ from strop.frontends.custom.tracing import Tracer
 from strop.frontends.onnx.custom import custom_converter
 from strop.frontends.onnx.functions import Functions, Opsets, read_opsets
 from strop.frontends.onnx.inputs import Declared, read_inputs
-from strop.frontends.onnx.order import needed_nodes
+from strop.frontends.onnx.order import names_used, needed_nodes
 from strop.frontends.onnx.refusals import NEWEST_OPSET, invalid
 from strop.frontends.onnx.source import Source, load_source
 from strop.frontends.onnx.structured import VaryingRanks, add_output, input_item, structured_inputs
 from strop.frontends.onnx.translation import Namespace, Translator
-from strop.frontends.onnx.order import names_used
 from strop.frontends.onnx.unsupported import Obstacles
 from strop.graph.builder import GraphBuilder, ModelValue, build
 from strop.graph.composites.control import RanksDiffer

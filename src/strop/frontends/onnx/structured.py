@@ -5,7 +5,7 @@ from collections.abc import Collection, Container, Mapping, Sequence
 import onnx
 
 from strop.errors import UnsupportedError, unsupported
-from strop.frontends.onnx.tensors import NIBBLE_CODES, NIBBLES, read_dtype
+from strop.frontends.onnx.tensors import NIBBLE_CODES, NIBBLES, declared_size, read_dtype
 from strop.graph.builder import GraphBuilder, ModelValue, computed_dtype
 from strop.graph.composites.arithmetic import to_nibbles
 from strop.graph.composites.control import RanksDiffer, flag
@@ -17,7 +17,6 @@ from strop.graph.graph import Graph
 from strop.graph.limits import HIGHEST_RANK
 from strop.graph.structured import Structured
 from strop.ir.dtypes import BOOL, FLOAT32, INT64
-from strop.frontends.onnx.tensors import declared_size
 
 
 def declared_structure(info: onnx.ValueInfoProto, role: str) -> Structured | None:

@@ -6,12 +6,11 @@ from dataclasses import dataclass
 import onnx
 
 from strop.frontends.onnx.forks import Sequel
-from strop.frontends.onnx.order import needed_nodes, reads
+from strop.frontends.onnx.order import names_used, needed_nodes
 from strop.frontends.onnx.refusals import invalid
 from strop.graph.builder import GraphBuilder
 from strop.graph.composites.items import Item
 from strop.graph.composites.loops import Changes
-from strop.frontends.onnx.order import names_used
 
 
 @dataclass(frozen=True)

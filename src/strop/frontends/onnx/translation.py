@@ -5,7 +5,7 @@ model takes to be of those types.
 """
 
 from collections import ChainMap, defaultdict, deque
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -18,7 +18,7 @@ from strop.errors import ModelError, OpenSizeError, ShapeError, StropError, Unsu
 from strop.frontends.onnx.forks import MOST_OPEN_FORKS, Fork, Reach, Sequel, divide, followed, join
 from strop.frontends.onnx.functions import Functions, Opsets, operator_of, read_opsets, schema_of
 from strop.frontends.onnx.node import OnnxNode
-from strop.frontends.onnx.order import needed_nodes, node_name, reads
+from strop.frontends.onnx.order import names_used, needed_nodes, node_name
 from strop.frontends.onnx.refusals import check_nesting, invalid
 from strop.frontends.onnx.subgraph import Subgraph
 from strop.frontends.onnx.tensors import read_constant
@@ -30,7 +30,6 @@ from strop.graph.composites.loops import Changes
 from strop.graph.graph import Constant, Value
 from strop.ir.dtypes import FLOAT32, DType
 from strop.ir.tensor import TensorType
-from strop.frontends.onnx.order import names_used
 
 Path: TypeAlias = tuple[str, ...]  # names one graph, node or tensor, through the nodes around it
 # Finishes a node that has nodes inside it. It takes a sequel, and the `shapes` of `branch`.
@@ -52,8 +51,6 @@ class Namespace:
 
     def path_of(self, node: onnx.NodeProto) -> Path:
         return (*self.path, next(filter(None, node.output)))
-
-
 
 
 class Translator:

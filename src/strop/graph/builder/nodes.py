@@ -26,6 +26,7 @@ from strop.ir.dtypes import (
     UINT8,
     DType,
 )
+from strop.ir.formulas import symbols_in
 from strop.ir.loops import Array
 from strop.ir.sizes import Condition, Dim, symbol
 from strop.ir.substitution import has_open_sizes
@@ -33,7 +34,6 @@ from strop.ir.tensor import TensorType
 from strop.ops import Elementwise, Op, Transpose
 from strop.ops.base import noting_conditions, require
 from strop.ops.sizes import FromSizes
-from strop.ir.formulas import symbols_in
 
 _COMPUTED_DTYPES = {BFLOAT16: FLOAT32, FLOAT16: FLOAT32, INT4: INT8, UINT4: UINT8}
 

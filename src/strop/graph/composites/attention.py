@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from strop.graph.builder import FLOATS, GraphBuilder, AxisRange, require_dtype
+from strop.graph.builder import FLOATS, AxisRange, GraphBuilder, require_dtype
 from strop.graph.composites.arithmetic import inverse_root
 from strop.graph.graph import Constant, Value
 from strop.ir.dtypes import FLOAT32, INT64

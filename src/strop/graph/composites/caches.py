@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from strop.graph.builder import GraphBuilder, AxisRange
+from strop.graph.builder import AxisRange, GraphBuilder
 from strop.graph.composites.arithmetic import scaled
 from strop.graph.composites.attention import ZERO
 from strop.graph.graph import Value

@@ -105,8 +105,6 @@ def without_unread(graph: Graph, inner: GraphBuilder, kept: Collection[Value] = 
     return Body(replace(graph, inputs=tuple(operands))), list(operands.values())
 
 
-
-
 class _Side:
     """One branch, built."""
 

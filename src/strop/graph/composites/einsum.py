@@ -7,7 +7,7 @@ from math import prod
 from typing import NamedTuple
 
 from strop.errors import InputError
-from strop.graph.builder import GraphBuilder, AxisRange
+from strop.graph.builder import AxisRange, GraphBuilder
 from strop.graph.graph import Value
 from strop.ir.sizes import Dim, broadcasts_to, equals, maybe, nominal
 from strop.ops import MatMul, Reduce

@@ -38,7 +38,6 @@ from strop.graph.composites.sequence_pieces import (
 from strop.graph.composites.sequences import TensorSequence, require_explained
 from strop.graph.graph import Constant, Value
 from strop.ir.dtypes import BOOL, DType
-from strop.ir.formulas import symbols_in
 from strop.ir.sizes import Dim, greatest, least
 from strop.ops.base import require
 

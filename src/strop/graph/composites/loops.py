@@ -11,7 +11,6 @@ from strop.graph.flow import CarriedSize
 from strop.graph.graph import Node, Value
 from strop.graph.subgraphs import Repeat
 from strop.ir.dtypes import BOOL
-from strop.ir.formulas import symbols_in
 from strop.ir.sizes import Dim, equals, greatest, is_open, least, symbol
 from strop.ir.tensor import TensorType
 from strop.ops import Expand
@@ -241,8 +240,6 @@ def _counted(g: GraphBuilder, counter: Value, added: Dim) -> Value:
 def _never_negative(g: GraphBuilder, size: Dim) -> Dim:
     """What a body requires of a size need not hold if the loop has no turn."""
     return g.facts.simplified(greatest(size, 0))
-
-
 
 
 def _empty_stack(g: GraphBuilder, inner: GraphBuilder, part: Value) -> Value:

@@ -7,7 +7,7 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
-from strop.graph.builder import NUMBERS, GraphBuilder, AxisRange, require_dtype
+from strop.graph.builder import NUMBERS, AxisRange, GraphBuilder, require_dtype
 from strop.graph.graph import Value
 from strop.ir.dtypes import FLOAT64, DType
 from strop.ir.loops import dense_strides

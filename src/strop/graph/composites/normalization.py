@@ -3,7 +3,7 @@
 import math
 from typing import Literal
 
-from strop.graph.builder import GraphBuilder, AxisRange
+from strop.graph.builder import AxisRange, GraphBuilder
 from strop.graph.composites.arithmetic import norm, raised
 from strop.graph.graph import Value
 from strop.ir.dtypes import FLOAT64

@@ -6,7 +6,7 @@ from math import prod
 
 import numpy as np
 
-from strop.graph.builder import GraphBuilder, AxisRange
+from strop.graph.builder import AxisRange, GraphBuilder
 from strop.graph.composites.arithmetic import inverse_root
 from strop.graph.graph import Value
 from strop.ir.dtypes import BOOL, FLOAT32, INT64

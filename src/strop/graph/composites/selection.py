@@ -3,7 +3,7 @@
 from math import prod
 from typing import NamedTuple
 
-from strop.graph.builder import GraphBuilder, AxisRange, require_dtype
+from strop.graph.builder import AxisRange, GraphBuilder, require_dtype
 from strop.graph.graph import Node, Value
 from strop.ir.dtypes import BOOL, INT64
 from strop.ir.loops import ceil_div

@@ -17,7 +17,7 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 from strop.errors import unsupported
-from strop.graph.builder import GraphBuilder, AxisRange
+from strop.graph.builder import AxisRange, GraphBuilder
 from strop.graph.composites.loops import Turn, loop
 from strop.graph.graph import Value
 from strop.graph.structured import FIRST_SIZE_COLUMN, TABLE_COLUMNS, table_row
@@ -216,7 +216,9 @@ class Packed(Piece):
         if shape is not None:
             return g.reshape(self._elements(g, position * prod(shape), prod(shape)), shape)
         pattern = sole_pattern(self.patterns)
-        row = g.slice(g.capture(self.table), {0: AxisRange(position, 1), 1: AxisRange(0, FIRST_SIZE_COLUMN + len(pattern))})
+        row = g.slice(
+            g.capture(self.table), {0: AxisRange(position, 1), 1: AxisRange(0, FIRST_SIZE_COLUMN + len(pattern))}
+        )
         start, _, *sizes = g.read_sizes(row, "part's size", usual=[0, len(pattern), *_usual_shape(pattern)])
         shape = tuple(read if size is None else size for size, read in zip(pattern, sizes))
         return g.reshape(self._elements(g, start, prod(shape)), shape)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from strop.graph.builder import GraphBuilder, AxisRange
+from strop.graph.builder import AxisRange, GraphBuilder
 from strop.graph.graph import Value
 from strop.ir.dtypes import INT32
 from strop.ir.loops import ceil_div

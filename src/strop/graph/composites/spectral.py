@@ -10,7 +10,7 @@ from math import pi, prod
 import numpy as np
 
 from strop.errors import unsupported
-from strop.graph.builder import GraphBuilder, AxisRange
+from strop.graph.builder import AxisRange, GraphBuilder
 from strop.graph.graph import Value
 from strop.ir.dtypes import FLOAT64, INT32
 from strop.ir.sizes import Dim, is_open, least, surely

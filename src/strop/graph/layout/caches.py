@@ -24,11 +24,10 @@ from strop.graph.task import Operand
 from strop.ir.loops import dense_strides
 from strop.ir.sizes import Dim, greatest, is_open, maybe
 from strop.ir.tensor import TensorType
-from strop.ops import Concat, Reshape, Slice, Transpose
+from strop.ops import Concat, Reshape, Transpose
 from strop.ops.cache import LatestRows, WriteRows
 from strop.ops.control import Control, Result
-from strop.ops.movement import Movement
-from strop.ops.movement import slice_along
+from strop.ops.movement import Movement, slice_along
 
 _MOST_STEPS = 32  # between a present and its past. An unrolled loop may have thousands of views or concatenations
 

@@ -282,8 +282,6 @@ def _with_parts_as_outputs(body: Graph, grown: Mapping[str, Node]) -> Graph:
     return dataclasses.replace(body, outputs=outputs).without_dead_nodes()
 
 
-
-
 def _inputs_of(placer: Placer, owner: Node, subgraph: Graph, operands: Sequence[Value]) -> list[Placement]:
     return [_input_of(placer, owner, value, operand) for value, operand in zip(subgraph.inputs, operands)]
 

@@ -26,23 +26,22 @@ from strop.graph.layout.caches import CacheLayout, segment_numbers, with_room
 from strop.graph.layout.sites import Layout, UniqueNames, input_conversion, kernel_name, order_for, reads_blocked
 from strop.graph.layout.strides import Order
 from strop.graph.narrow import narrow_dtype
+from strop.graph.patterns import before_views
 from strop.graph.symbols import with_own_symbols
 from strop.graph.task import Operand, Task, Variant, header_type
 from strop.ir.loops import axis_order
 from strop.ir.sizes import Dim, greatest, indicator, nominal
 from strop.ir.tensor import TensorType
-from strop.ops import Concat, Elementwise, MatMul, Reshape, Slice, Transpose
+from strop.ops import Concat, Elementwise, MatMul, Reshape, Transpose
 from strop.ops.attention import Attention, AttentionWeights
 from strop.ops.cache import LatestRows, WriteRows
 from strop.ops.epilogue import EpilogueStep
 from strop.ops.integer_products import IntegerConv, IntegerProduct
 from strop.ops.integer_sum import CentredTotals, IntegerSum
 from strop.ops.matmul import AnyMatMul
-from strop.ops.movement import Movement
+from strop.ops.movement import Movement, slice_along
 from strop.ops.quantization import QuantizationParameters
 from strop.ops.rotary import Rotate
-from strop.graph.patterns import before_views
-from strop.ops.movement import slice_along
 
 _MOST_VIEW_ORIGINS = 8  # names of earlier views that a view passes on; a chain of views may be very long
 
@@ -75,8 +74,6 @@ def _view(source: Placement, op: Movement) -> Placement | None:
 def _first_rows(place: Placement, axis: int, count: Dim) -> Placement:
     shape = place.operand.shape
     return dataclasses.replace(place, operand=replace(place.operand, shape=(*shape[:axis], count, *shape[axis + 1 :])))
-
-
 
 
 def _sums_channels(node: Node) -> bool:
@@ -123,7 +120,9 @@ class Placer:
         # Memory can be given out only for the nodes of the present segment, since later sizes are not known yet.
         self.controls_before = segment_numbers(graph)
         finders = (node for node in graph.nodes if isinstance(node.op, QuantizationParameters))
-        self.wants_header = {before_views(node.inputs[0], Reshape | Transpose) for node in finders} if shared.finds_ranges else set()
+        self.wants_header = (
+            {before_views(node.inputs[0], Reshape | Transpose) for node in finders} if shared.finds_ranges else set()
+        )
         self.headers: dict[Value, Storage] = {}  # for those of them whose own kernel has filled one
         self.reordered: dict[tuple[Value, Order], Placement] = {}  # copies, which several readers can share
         self.starts: dict[Node, list[int]] = {}  # kept, since a concatenation may have thousands of parts

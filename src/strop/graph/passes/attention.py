@@ -22,14 +22,13 @@ from strop.graph.fusion import epilogue_of
 from strop.graph.graph import Constant, Graph, Node, Value
 from strop.graph.passes.masks import Masks
 from strop.graph.passes.views import merge_views
-from strop.graph.patterns import function_of, matches, scalar
+from strop.graph.patterns import before_views, function_of, matches, scalar
 from strop.ir.dtypes import FLOAT32
 from strop.ir.sizes import nominal
 from strop.ir.tensor import Shape
 from strop.ops import Elementwise, Expand, MatMul, Op, Reshape, Softmax, Transpose
 from strop.ops.attention import Attention, AttentionWeights, MaskedSoftmax
 from strop.ops.epilogue import Argument, EpilogueStep
-from strop.graph.patterns import before_views
 
 _MOST_NODES = 16  # between the two products
 _LEAST_WEIGHTS = 1 << 20  # elements; fewer scores stay in the cache between a product and a softmax anyway
@@ -186,8 +185,6 @@ def _scores(
         renamed[node] = group[-1]
     (queries, keys, *read), steps = epilogue_of(group)
     return _Scores(batch, queries, keys, read, steps, origins)
-
-
 
 
 def _without_scale(x: Value, origins: list[str], depth: int = _MOST_NODES) -> tuple[Value, float]:

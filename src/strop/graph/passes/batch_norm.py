@@ -11,9 +11,9 @@ import numpy as np
 from strop.graph.deferred import computed, deferred
 from strop.graph.graph import Constant, Graph, Node, Value
 from strop.graph.narrow import narrow_dtype
+from strop.graph.patterns import with_one_reader
 from strop.ir.loops import Array
 from strop.ops import Conv, ConvTranspose, Elementwise, MatMul
-from strop.graph.patterns import with_one_reader
 
 _ADD = Elementwise("add")
 _MUL = Elementwise("mul")

@@ -7,12 +7,12 @@ all, the product is computed several times over, which is slower but still right
 """
 
 from strop.graph.graph import Graph, Node, Value
+from strop.graph.patterns import with_one_reader
 from strop.ir.sizes import Dim
 from strop.ops import Elementwise, Expand, Normalize, Softmax
 from strop.ops.conv import AnyConv
 from strop.ops.matmul import AnyMatMul
 from strop.ops.window import Windowed
-from strop.graph.patterns import with_one_reader
 
 _MOST_NODES = 16  # that one broadcast moves past
 

@@ -7,10 +7,9 @@ max(gelu(x))     ->  the greater of gelu(max(x)) and gelu(min(x))
 from math import prod
 
 from strop.graph.graph import Graph, Node, Value
-from strop.graph.patterns import function_of
+from strop.graph.patterns import function_of, with_one_reader
 from strop.ir.sizes import surely
 from strop.ops import Elementwise, Reduce
-from strop.graph.patterns import with_one_reader
 
 _RISING = ("sigmoid", "tanh", "softplus", "exp", "erf")
 _FALLING_THEN_RISING = ("gelu", "gelu_tanh", "mish")  # so they are greatest at one end of any range

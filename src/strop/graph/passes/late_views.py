@@ -4,12 +4,12 @@ add(reshape(matmul(a, b)), c)  ->  reshape(add(matmul(a, b), reshape(c)))
 """
 
 from strop.graph.graph import Constant, Graph, Node, Value
+from strop.graph.patterns import with_one_reader
 from strop.ir.substitution import has_open_sizes
 from strop.ops import Concat, Elementwise, Op, Reduce, Reshape, Transpose
 from strop.ops.matmul import AnyMatMul
 from strop.ops.movement import Movement
 from strop.ops.packed import PackedMatMul
-from strop.graph.patterns import with_one_reader
 
 
 def delay_views(graph: Graph) -> Graph:

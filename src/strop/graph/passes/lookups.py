@@ -7,11 +7,10 @@ gelu(gather(table, index))                      ->  gather(gelu(table), index)
 import numpy as np
 
 from strop.graph.graph import Constant, Graph, Node, Value
-from strop.graph.patterns import Pattern, matches
+from strop.graph.patterns import Pattern, matches, with_one_reader
 from strop.ir.dtypes import FLOAT32, INT64
 from strop.ir.sizes import nominal
 from strop.ops import Elementwise, Gather, MatMul, Reshape
-from strop.graph.patterns import with_one_reader
 
 _IS_HOT: Pattern = [("equal", "index", "classes"), ("equal", "classes", "index")]
 _ONE_HOT: Pattern = [("to_float32", _IS_HOT), ("where", _IS_HOT, 1, 0)]

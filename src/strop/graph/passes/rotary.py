@@ -10,9 +10,9 @@ from strop.graph.patterns import matches
 from strop.ir.dtypes import FLOAT32
 from strop.ir.sizes import is_open
 from strop.ir.substitution import has_open_sizes
-from strop.ops import Concat, Expand, Slice
-from strop.ops.rotary import Rotate
+from strop.ops import Concat, Expand
 from strop.ops.movement import slice_along
+from strop.ops.rotary import Rotate
 
 _PATTERN = ("add", ("mul", "x", "cos"), ("mul", "swapped", "sin"))
 

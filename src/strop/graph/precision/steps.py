@@ -2,15 +2,14 @@
 
 from collections.abc import Callable
 
+from strop.errors import InputError
 from strop.graph.graph import Graph, Node
 from strop.graph.precision import weights
 from strop.graph.precision.calibrated.products import can_be_calibrated
 from strop.graph.precision.calibrated.rewrite import use_calibrated_integers
 from strop.graph.precision.sites import Narrowing, marked, precision_sites
 from strop.graph.subgraphs import on_every_graph
-from strop.ops.precision import PrecisionName
-from strop.errors import InputError
-from strop.ops.precision import PRECISIONS
+from strop.ops.precision import PRECISIONS, PrecisionName
 
 # Each takes the whole model, in which the sites are marked already, and goes into branches and loops by itself.
 # Until a step has changed the graph, `precision_sites` finds the same names in it as before the marking.

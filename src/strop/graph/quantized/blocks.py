@@ -15,7 +15,7 @@ from strop.graph.graph import Constant, Graph, Node, Value
 from strop.graph.quantized.nodes import NodeMaker, Quantized, compacted, quantized
 from strop.ir.dtypes import UINT8
 from strop.ir.loops import Array
-from strop.ops import MatMul, Slice
+from strop.ops import MatMul
 from strop.ops.movement import slice_along
 
 _SHORTEST_BLOCK = 32  # terms; with fewer, reading and writing the partial sums costs more than integers save

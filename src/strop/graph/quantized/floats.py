@@ -23,11 +23,10 @@ from strop.graph.subgraphs import all_nodes
 from strop.ir.dtypes import FLOAT32, INT32, UINT8
 from strop.ir.loops import Array, ceil_div
 from strop.ir.substitution import has_open_sizes
-from strop.ops import Conv, ConvTranspose, Gather, MatMul, Slice, Transpose
+from strop.ops import Conv, ConvTranspose, Gather, MatMul, Transpose
 from strop.ops.integer_products import IntegerProduct
-from strop.ops.movement import Movement
+from strop.ops.movement import Movement, slice_along
 from strop.ops.packed import PackedGather, PackedMatMul
-from strop.ops.movement import slice_along
 
 _EXACT = 2**24  # float32 holds every whole number up to this
 _BYTE_RANGE = 255  # the greatest distance of a byte from its zero point

@@ -25,10 +25,10 @@ from strop.graph.patterns import matches, scalar
 from strop.graph.quantized.nodes import NodeMaker, number
 from strop.ir.dtypes import FLOAT32
 from strop.ir.sizes import is_open
-from strop.ops import Elementwise, Normalize, Slice
+from strop.ops import Elementwise, Normalize
 from strop.ops.epilogue import Argument, EpilogueStep
-from strop.ops.packed import PANEL, PackedGather, PackedMatMul
 from strop.ops.movement import slice_along
+from strop.ops.packed import PANEL, PackedGather, PackedMatMul
 
 _LONGEST_GATE = 12  # steps
 
@@ -130,8 +130,6 @@ class _Joiner:
 def _matrix(product: Node) -> PackedMatrix:
     assert isinstance(product.op, PackedMatMul)
     return PackedMatrix.of(product.op.encoding, product.inputs)
-
-
 
 
 def _take_gates(graph: Graph) -> Graph:

@@ -18,16 +18,15 @@ import numpy as np
 from strop.graph.deferred import as_constant, deferred
 from strop.graph.graph import Constant, Graph, Node, Value
 from strop.graph.packed_weights import PackedMatrix, pack_integers
-from strop.graph.patterns import matches, scalar
+from strop.graph.patterns import before_views, matches, scalar
 from strop.graph.quantized.blocks import is_worth_splitting
-from strop.graph.quantized.nodes import NodeMaker, Quantized, is_decoding, quantized
+from strop.graph.quantized.nodes import NodeMaker, is_decoding, quantized
 from strop.ir.dtypes import FLOAT32, UINT8
 from strop.ir.loops import ceil_div, round_up
 from strop.ir.tensor import TensorType
 from strop.ops import Gather, MatMul, Transpose
 from strop.ops.movement import Movement
 from strop.ops.packed import PackedGather, PackedMatMul
-from strop.graph.patterns import before_views
 
 _LEAST_BLOCK = 8  # weights; with fewer, their scales and the unused bits of their lines take as much room as floats
 _LONGEST_BLOCK = 256
@@ -114,8 +113,6 @@ def _pack_lookups(graph: Graph) -> Graph:
         return Node.of(PackedGather(matrix.encoding), (lookup.indices, *matrix.tensors), node.origins)
 
     return graph.rewrite(rule)
-
-
 
 
 def _weights(value: Value, depth_axis: int) -> _Weights | None:

@@ -10,7 +10,7 @@ from strop.frontends.onnx.node import OnnxNode
 from strop.frontends.onnx.refusals import invalid
 from strop.frontends.onnx.subgraph import Subgraph
 from strop.frontends.onnx.tensors import read_dtype
-from strop.graph.builder import GraphBuilder, ModelValue, AxisRange, normalize_axis
+from strop.graph.builder import AxisRange, GraphBuilder, ModelValue, normalize_axis
 from strop.graph.composites.control import flag, implies, one_value, rule_out
 from strop.graph.composites.items import Item, Turn, loop, tensor_of
 from strop.graph.composites.loops import Changes, FirstTurnError, RankChanges

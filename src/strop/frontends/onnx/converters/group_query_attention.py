@@ -7,7 +7,7 @@ from strop.frontends.onnx.converters.microsoft_attention import refuse_other_val
 from strop.frontends.onnx.converters.registry import converts
 from strop.frontends.onnx.node import OnnxNode
 from strop.frontends.onnx.refusals import invalid, require_supported
-from strop.graph.builder import GraphBuilder, AxisRange
+from strop.graph.builder import AxisRange, GraphBuilder
 from strop.graph.composites.arithmetic import scaled
 from strop.graph.composites.attention import (
     ZERO,

@@ -6,7 +6,7 @@ from strop.errors import unsupported
 from strop.frontends.onnx.converters.registry import converts
 from strop.frontends.onnx.node import OnnxNode
 from strop.frontends.onnx.refusals import require_supported
-from strop.graph.builder import GraphBuilder, AxisRange
+from strop.graph.builder import AxisRange, GraphBuilder
 from strop.graph.composites.arithmetic import scaled
 from strop.graph.composites.attention import ZERO, Mask, attend, merge_heads, per_sample, split_heads
 from strop.graph.composites.caches import append_to_cache

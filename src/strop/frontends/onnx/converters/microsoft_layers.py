@@ -6,7 +6,7 @@ from strop.frontends.onnx.converters.registry import converts
 from strop.frontends.onnx.converters.windows import convert_conv
 from strop.frontends.onnx.node import OnnxNode
 from strop.frontends.onnx.refusals import invalid
-from strop.graph.builder import FLOATS, GraphBuilder, AxisRange, require_dtype
+from strop.graph.builder import FLOATS, AxisRange, GraphBuilder, require_dtype
 from strop.graph.composites.arithmetic import add_bias
 from strop.graph.composites.normalization import scale_and_shift, statistics
 from strop.graph.graph import Value

@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+from onnx import TensorProto
+
 from strop.errors import unsupported
 from strop.frontends.onnx.converters.registry import converts
 from strop.frontends.onnx.node import OnnxNode
@@ -20,7 +22,6 @@ from strop.graph.composites.normalization import (
 from strop.graph.graph import Value
 from strop.ir.dtypes import FLOAT32, FLOAT64, HALF_DTYPES, DType
 from strop.ops import Normalize
-from onnx import TensorProto
 
 
 def _stash_type(node: OnnxNode) -> DType:

@@ -1,5 +1,7 @@
 """Sequences of tensors, and optionals."""
 
+from onnx import TensorProto
+
 from strop.frontends.onnx.converters.registry import converts
 from strop.frontends.onnx.node import OnnxNode
 from strop.frontends.onnx.refusals import invalid
@@ -11,8 +13,6 @@ from strop.graph.graph import Value
 from strop.ir.dtypes import BOOL
 from strop.ir.sizes import Dim, equals
 from strop.ops.base import require
-from onnx import TensorProto
-
 
 
 @converts("SequenceEmpty")

@@ -1,5 +1,7 @@
 """Fourier transforms and the mel filter bank."""
 
+from onnx import TensorProto
+
 from strop.frontends.onnx.converters.registry import converts
 from strop.frontends.onnx.node import OnnxNode
 from strop.frontends.onnx.refusals import invalid
@@ -9,7 +11,6 @@ from strop.graph.composites.spectral import MOST_POINTS, dft, mel_filters, stft
 from strop.graph.graph import Value
 from strop.ir.sizes import Dim, equals, maybe
 from strop.ops.base import require
-from onnx import TensorProto
 
 _LIMIT = f"up to {MOST_POINTS} points"
 
