@@ -13,7 +13,6 @@ from typing import NamedTuple
 
 from msgspec import structs
 
-from strop.ir.block_builder import BlockBuilder
 from strop.ir.builder import KernelBuilder
 from strop.ir.dtypes import FLOAT32, INT32, POINTER, UINT32
 from strop.ir.expr import Expr, Index, bitcast, constant, lane, maximum, with_lanes
@@ -32,6 +31,7 @@ from strop.ir.loops import (
 )
 from strop.ir.rewrite import children
 from strop.ir.sizes import Dim
+from strop.ir.tiling import TilingBuilder
 from strop.ops.quantization import parameters_for
 from strop.templates.lines import USUAL_ITEM, Lines
 from strop.templates.operands import Operands
@@ -47,7 +47,7 @@ class Extremes:
     lowest. That is quicker than comparing floats, and it keeps a NaN, which lies beyond infinity on one of the sides.
     """
 
-    def __init__(self, k: BlockBuilder, lanes: int) -> None:
+    def __init__(self, k: TilingBuilder, lanes: int) -> None:
         self._k = k
         self._lanes = lanes
         self._low = k.register(with_lanes(constant(_SIGN_BIT, UINT32), lanes), "low")
@@ -78,7 +78,7 @@ class ItemRanges(NamedTuple):
     def reserve(cls, k: KernelBuilder, items: Dim) -> "ItemRanges":
         return cls(k.scratch("ranges", 2 * items, "shared"), items)
 
-    def note(self, k: BlockBuilder, item: Expr, extremes: Extremes) -> None:
+    def note(self, k: TilingBuilder, item: Expr, extremes: Extremes) -> None:
         _store_pair(k, self.start + 2 * item, extremes.ends())
 
     def store_parameters(self, k: KernelBuilder, lanes: int, to: Pointer, stride: Dim = 1) -> None:
@@ -89,7 +89,7 @@ class ItemRanges(NamedTuple):
             _store_pair(k, to, parameters_for(*extremes.ends()), stride)
 
 
-def _store_pair(k: BlockBuilder, to: Pointer, pair: Sequence[Expr], stride: Dim = 1) -> None:
+def _store_pair(k: TilingBuilder, to: Pointer, pair: Sequence[Expr], stride: Dim = 1) -> None:
     for number, value in enumerate(pair):
         k.store(to + number * stride, value)
 
@@ -172,7 +172,7 @@ class _OutputStores:
         return origins or [getattr(address, "argument", None) == self._argument]
 
 
-class _Watcher(BlockBuilder):
+class _Watcher(TilingBuilder):
     """Copies the statements of a stage, and takes each value that is stored in the output into a range."""
 
     def __init__(self, stores: _OutputStores, lanes: int) -> None:
