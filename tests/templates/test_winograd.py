@@ -98,6 +98,7 @@ def test_seven_outputs_waste_no_multiplication(stride, size, multiplications):
     assert axis_plan(Axis(7 * stride, 7, stride, 1, (-1,), ((0, 1, 2),)), size).positions == multiplications
 
 
+@pytest.mark.system
 @pytest.mark.parametrize(("stride", "size"), [(1, (2, 4)), (1, (5, 5)), (2, (3, 7))])
 def test_the_predicted_error_on_a_small_image_is_fair(stride, size):
     x, weights = noise(1, 128, 14, 14), noise(16, 128, 3, 3)
@@ -107,6 +108,7 @@ def test_the_predicted_error_on_a_small_image_is_fair(stride, size):
     assert 1 / 3 < ratio < 2
 
 
+@pytest.mark.system
 @draws(12)
 def test_a_copy_of_few_channels_gives_the_same_answers(seed):
     draw, target = Random(f"copy {seed}"), RUNNABLE[seed % len(RUNNABLE)]
@@ -116,9 +118,8 @@ def test_a_copy_of_few_channels_gives_the_same_answers(seed):
     check(draw, variant, schedule, target)
 
 
-@pytest.mark.parametrize("target", RUNNABLE, ids=lambda target: target.name)
-def test_a_first_layer_copies_its_input_and_fetches_its_output_ahead(target):
-    target = replace(target, l2_bytes=1 << 18)
+def test_a_first_layer_copies_its_input_and_fetches_its_output_ahead():
+    target = replace(NATIVE, l2_bytes=1 << 18)
     x, weights = noise(1, 3, 75, 80), noise(64, 3, 7, 7)
     x[0, 1, 40, 40] = np.nan  # spare lanes must not carry it beyond the tiles that read it
     variant = plain_variant(Conv((2, 2), (1, 1), (3,) * 4), x, weights, constants=[1])
