@@ -272,8 +272,8 @@ TASKS = {
     PairedProduct: lambda draw: large_product(draw, depths=(32, 35, 49, 96, 201)),
     Auto: lambda draw: draw.choice((convolution, pooling, matmul, attention, *[other] * 7))(draw),
 }
-# test_packed.py draws fewer schedules of the other, and runs them with each dot instruction.
-QUICK_TO_BUILD = [template for template in TASKS if template is not PackedProduct]
+# test_packed.py and test_paired.py draw the schedules of the others.
+QUICK_TO_BUILD = [template for template in TASKS if template not in (PackedProduct, PairedProduct)]
 
 
 def operand(draw, tensor, broadcasts=True):

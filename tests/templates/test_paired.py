@@ -1,11 +1,15 @@
 """A paired product adds inputs to weights, and must not lose the digits of either."""
 
 from dataclasses import replace
+from random import Random
 
 import numpy as np
 import pytest
-from codegen.harness import NATIVE, run_built
-from templates import reference
+from codegen.harness import NATIVE, RUNNABLE, run_built
+from draws import draws
+from templates import cases, open_cases, reference
+from templates import test_open_sizes as open_sizes
+from templates import test_templates as fixed_sizes
 from templates.test_work_items import variant_of
 
 from strop import ops
@@ -20,6 +24,23 @@ from strop.templates.cpu.paired import PairedProduct
 from strop.templates.register_tile import RegisterTile
 
 ROWS, DEPTH, COLUMNS = 9, 301, 37
+
+
+@pytest.mark.system
+@draws(15)
+def test_any_schedule_computes_its_variant(seed):
+    draw, target = Random(f"paired {seed}"), RUNNABLE[seed % len(RUNNABLE)]
+    variant = cases.variant(draw, PairedProduct)
+    fixed_sizes.check(draw, variant, cases.schedule(draw, PairedProduct, variant, target), target)
+
+
+@pytest.mark.system
+@draws(5)
+def test_one_kernel_is_right_at_every_size(seed):
+    draw, target = Random(f"open paired {seed}"), RUNNABLE[seed % len(RUNNABLE)]
+    variant, requests = open_cases.variant(draw, PairedProduct)
+    schedule = open_sizes.any_schedule(draw, PairedProduct, variant, target, requests)
+    open_sizes.check(draw, variant, schedule, target, requests)
 
 
 def test_each_result_is_accurate_whatever_the_scales_of_rows_steps_and_columns():
