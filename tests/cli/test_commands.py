@@ -37,6 +37,13 @@ def test_tune_ends_with_before_after_and_where_the_time_went(tuned):
     assert "left" in tuned[2].stderr
 
 
+def test_a_run_without_a_trial_asks_for_more_time_and_owns_up_to_estimates(tuned, db):
+    said = " ".join(cli("tune", tuned[0], "--time", 0.001, "--db", db).stdout.split())
+    assert "0 trials" in said and "Give a longer --time" in said and "the same command" not in said
+    assert "not run whole" in said and "Untried kernels are estimated" in said
+    assert "estimated" not in tuned[2].stdout
+
+
 @posix_only("pseudo-terminals")
 def test_a_terminal_gets_a_live_display(db):
     ours, theirs = os.openpty()

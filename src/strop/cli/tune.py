@@ -227,6 +227,8 @@ def _print_result(result: TuneResult, verbose: bool) -> None:
         before, after = milliseconds(model.before_s), milliseconds(model.after_s)
         rows.append((model.name, before, after, f"{gain:.2f}x", _check(model)))
     print_table(("Model", ">Before ms", ">After ms", ">Gain", "Check"), rows)
+    if not all(model.checked for model in result.models):
+        say("The times of a model that was not run whole are sums over its kernels. Untried kernels are estimated.")
     _print_phases(result.models)
     for model in result.models:
         if model.precision:
@@ -244,7 +246,7 @@ def _print_result(result: TuneResult, verbose: bool) -> None:
         say(f"{result.other_trials} of them were of strips or of other layouts, which have no row above.")
     say(f"Stopped after {duration(result.seconds)}, because {_STOPS[result.stopped]}.")
     say("Time went to: " + ", ".join(f"{name} {duration(seconds)}" for name, seconds in result.spent_s.items()) + ".")
-    if result.untried_tasks:
+    if result.untried_tasks and result.trials:  # with no trial, the same command might get no further
         say(f"The budget did not reach {counted(result.untried_tasks, 'task')}; the same command carries on.")
     noise = result.noise
     if noise.is_noisy:
@@ -289,7 +291,7 @@ def _print_precisions(name: str, result: PrecisionResult) -> None:
 
 def _check(model: ModelResult) -> str:
     if not model.checked:
-        return f"sums of kernels; not run whole, as {model.why_unchecked}"
+        return f"not run whole, as {model.why_unchecked}"
     if model.backed_off:
         return f"error {model.error:.0e}, after backing off inexact algorithms"
     return f"error {model.error:.0e}"

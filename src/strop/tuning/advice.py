@@ -7,6 +7,10 @@ from strop.templates.template import Override, knob_text
 from strop.tuning.variant_search import VariantSearch
 
 _CROWDED = "Another run of Strop shared this machine, and much of the time went to waiting. One at a time is quicker."
+_NO_TRIAL = (
+    "The time ran out before any trial ended, so this run tuned nothing. "
+    "Give a longer --time: it includes the time to read the models."
+)
 _CROWDED_SHARE = 0.5  # of the time worked
 _SLOW_TRIAL = 0.3  # seconds
 # Short of both, the mean time of a trial is mostly the start of the workers.
@@ -41,7 +45,7 @@ def about_waiting(waited: float, worked: float) -> str:
 def about_trials(spent: Mapping[str, float], trials: int, ran_out: bool, build_remedy: str) -> str:
     """`spent` holds the search's seconds, by activity."""
     if ran_out and not trials:
-        return "The time ran out before any trial ended. Give more, or save reading time with `strop tasks -o`."
+        return _NO_TRIAL
     seconds = sum(spent.values())
     is_telling = trials >= _TELLING_TRIALS or seconds >= _TELLING_SECONDS
     if not trials or not is_telling or seconds / trials < _SLOW_TRIAL:
