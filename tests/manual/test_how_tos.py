@@ -116,13 +116,16 @@ def test_serving_embeddings():
 
 
 def test_running_a_quantised_model():
-    onnx.save(convolutions((8, 1)), "cnn.onnx")
+    old = convolutions((8, 1))
+    old.opset_import[0].version = 11  # which has no scale for each channel
+    onnx.save(old, "cnn.onnx")
     Path("samples").mkdir()
     np.savez("samples/0.npz", x=np.random.default_rng(0).standard_normal((1, 8, 12, 12), np.float32))
     printed = follow(page("how-to/run-a-quantised-model.md"), 1, {"101, 7592, 2088, 102": "2, 9, 5"}, {"hf": hub.hf})
     assert 0.99 < printed.names["similarity"] < 1
     assert "integer_matmul" in printed.by("strop tasks") and "integer_matmul" in command("tasks", "dynamic.onnx")
     assert "integer_conv" in command("tasks", "static.onnx")
+    assert [x.name for x in onnxruntime.InferenceSession("static.onnx").get_inputs()] == ["x"]
 
 
 @pytest.mark.skipif(sys.platform != "linux" or platform.machine() != "x86_64", reason="the page is for x86-64 Linux")
