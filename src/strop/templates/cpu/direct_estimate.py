@@ -13,7 +13,7 @@ from strop.templates.cpu.words import Stretches, copied_dtype
 from strop.templates.first_sums import without_bias
 from strop.templates.operands import CHANNEL, epilogue_cycles, has_zero_point
 from strop.templates.quantized_epilogue import TOGETHER
-from strop.templates.register_tile import HALVES, RegisterTile, product_cycles, product_traits
+from strop.templates.register_tile import HALVES, RegisterTile, product_cycles, product_traits, uneven_panels
 from strop.templates.template import Workload
 
 _PREFETCHED_SHARE = 0.5  # of the second-level cache, that the weights and two blocks of pixels may take
@@ -104,10 +104,12 @@ class DirectEstimate:
         items = self.panels * (blocks.tiles if self.by_tile else blocks.count)
         if self.by_tile:
             cycles += items * (fitted.WORK_ITEM + fitted.TILE_ITEM)
-        if workload.threads <= cost.FEW_THREADS:
-            return cost.on_threads(workload, cycles, items)
         columns = round_up(conv.filters, self.lanes)
         width = min(self.tile.vectors * self.lanes, columns)
+        if workload.threads <= cost.FEW_THREADS:
+            if conv.matrices == 1 and not self.stretches:  # bytes have a term of their own for uneven threads
+                cycles *= uneven_panels(workload, blocks, columns, width)
+            return cost.on_threads(workload, cycles, items)
         threads = min(workload.threads, items)
         readers = min(max(threads / (blocks.count * conv.groups), 1), self.panels / conv.groups)  # of one input
         waiting = workload.task.inputs[0].size * readers * fitted.FOREIGN_ROW_BYTE

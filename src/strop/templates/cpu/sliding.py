@@ -209,7 +209,9 @@ class Sliding(Template, ABC):
         weights = sum(x.size for x in workload.task.inputs[1:])
         later_blocks = 1 - 1 / ceil_div(workload.task.output.shape[CHANNEL], self.channels)
         hidden = fitted.PREFETCHED_WEIGHTS_HIDDEN * later_blocks if self._prefetches_weights else 0
-        return cost.first_fetch(workload, weights) * (1 - hidden)
+        images, _, *row_shape, _ = workload.task.output.shape
+        readers = min(images * ceil_div(prod(row_shape), self.band), workload.threads, cost.FEW_THREADS)
+        return cost.first_fetch(workload, weights, readers) * (1 - hidden)
 
     def _runs_in_row(self, workload: Workload, columns: int) -> list[tuple[int, float]]:
         """Return each length of run, and how many have it. An open width stands for the widths near it too."""
@@ -256,6 +258,10 @@ class Sliding(Template, ABC):
         else:
             held = window_rows * row_size * (channels_a_pass if self.band > 1 else channels)
             rereading = cost.fetch(workload, rereads, held)
+            if not rereading and workload.threads <= cost.FEW_THREADS:  # rows that bands share were away for longer
+                bands = ceil_div(prod(task.output.shape[2:-1]), self.band)
+                shared = rereads / self.band * (1 - 1 / bands)
+                rereading = cost.fetch(workload, shared, window_rows * row_size * channels)
 
         moved = inputs + task.output.size * scale
         streaming = cost.fetch(workload, moved, moved)

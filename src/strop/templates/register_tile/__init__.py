@@ -28,7 +28,7 @@ Wherever `dot` is left out, it is the target's instruction for float32.
 
 from strop.templates.register_tile.blocks import Blocks, block_sizes
 from strop.templates.register_tile.choice import ENOUGH_ROWS, RegisterTile, holds_inputs, narrower_tiles, register_tiles
-from strop.templates.register_tile.estimate import product_cycles, product_traits, tile_counts
+from strop.templates.register_tile.estimate import product_cycles, product_traits, tile_counts, uneven_panels
 from strop.templates.register_tile.halves import HALVES, HalvedSums, halved_panels
 from strop.templates.register_tile.panels import Panels, input_offset, line_elements, stacked_matrices
 from strop.templates.register_tile.prefetches import PrefetchRange, PrefetchRows, PrefetchSlot, prefetch_streams
@@ -57,4 +57,5 @@ __all__ = [
     "register_tiles",
     "stacked_matrices",
     "tile_counts",
+    "uneven_panels",
 ]

@@ -5,6 +5,7 @@ from strop.ir.loops import ceil_div, round_up
 from strop.targets import Target
 from strop.targets.dots import Dot
 from strop.templates import fitted
+from strop.templates.cost import FEW_THREADS
 from strop.templates.register_tile.blocks import Blocks
 from strop.templates.register_tile.choice import ENOUGH_ROWS, RegisterTile, holds_inputs
 from strop.templates.template import Workload
@@ -24,6 +25,16 @@ def product_cycles(
         for width, tiles_across in tile_counts(vectors, tile.vectors):
             cycles += tiles_down * tiles_across * _tile_cycles(target, dot, height, width, depth, unroll)
     return cycles
+
+
+def uneven_panels(workload: Workload, blocks: Blocks, columns: int, width: int) -> float:
+    """Return the factor by which a narrow last panel slows down two threads that share a block.
+
+    The first thread gets only whole panels. In panels of 64, it takes 64 of 112 columns, and not 56.
+    """
+    if workload.threads != FEW_THREADS or blocks.count % workload.threads == 0 or columns <= width:
+        return 1
+    return 1 + (round_up(columns, width) / columns - 1) / blocks.count
 
 
 def tile_counts(extent: int, size: int) -> list[tuple[int, int]]:

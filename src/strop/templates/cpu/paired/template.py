@@ -18,7 +18,15 @@ from strop.templates.cpu.paired.operands import HEAD_STEPS, UnitLength, importan
 from strop.templates.cpu.paired.sums import PairedSums, paired_cycles, paired_tiles
 from strop.templates.gates import apart_from_gate, ungated, ungated_workload
 from strop.templates.operands import CHANNEL, Operands, epilogue_cycles, is_float32
-from strop.templates.register_tile import Blocks, Panels, PrefetchRange, RegisterTile, block_sizes, product_traits
+from strop.templates.register_tile import (
+    Blocks,
+    Panels,
+    PrefetchRange,
+    RegisterTile,
+    block_sizes,
+    product_traits,
+    uneven_panels,
+)
 from strop.templates.rounding import RoundedRows, RowReader, row_cycles, strided
 from strop.templates.template import Template, Workload, knob
 
@@ -171,6 +179,7 @@ class PairedProduct(Template):
         rereading += cost.fetch(workload, product.rows * product.depth * panels, block_inputs + width * product.depth)
         cycles = cost.overlapped(cycles, rereading, fitted.REREAD_HIDDEN)
         cycles = cost.with_first_fetch(workload, cycles, weights, blocks.count, self.prefetch)
+        cycles *= uneven_panels(workload, blocks, round_up(product.columns, lanes), width)
         multiplying = cost.on_threads(workload, cycles, blocks.count * panels)
         return multiplying + self._scaling_cycles(workload, blocks)
 
