@@ -16,7 +16,7 @@ from strop.codegen.space import Space, default_schedule, schedule_from_json
 from strop.compiler.build import Rendered, build
 from strop.graph.task import Operand, Task, Variant
 from strop.ir.tensor import TensorType
-from strop.ops import AveragePool, Conv, MaxPool
+from strop.ops import AveragePool, Conv, MaxPool, Reduce
 from strop.targets import TARGETS
 from strop.templates import Workload
 from strop.templates.cpu import direct, direct_images
@@ -58,6 +58,20 @@ def test_halves_are_the_default_if_half_a_vector_would_be_empty(filters, is_halv
     inputs = Operand.dense(x, (0, 2, 3, 1)), Operand.dense(weights, constant=True)
     variant = Variant(task, inputs, Operand.dense(task.output, (0, 2, 3, 1)))
     assert default_schedule(Workload(variant, TARGETS["avx512"])).halves == is_halved
+
+
+def test_two_threads_keep_their_own_rows_through_a_depthwise_layer_and_its_mean():
+    x, weights = TensorType((1, 120, 28, 28)), TensorType((120, 1, 3, 3))
+    image, target = Operand.dense(x, (0, 2, 3, 1)), RUNNABLE[0]
+    task = Task(Conv((1, 1), (1, 1), (1,) * 4, 120), (x, weights))
+    sliding = Workload(Variant(task, (image, Operand.dense(weights, constant=True)), image), target, threads=2)
+    assert default_schedule(sliding).band <= 14
+
+    task = Task(Reduce("mean", (2, 3)), (x,))
+    mean = Variant(task, (image,), Operand.dense(task.output))
+    schedule = default_schedule(Workload(mean, target, threads=2))
+    assert schedule.block < schedule.split
+    check(Random(0), mean, schedule, target)
 
 
 @pytest.mark.parametrize(("size", "is_fetched"), [(7, True), (56, False)])

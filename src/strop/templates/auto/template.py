@@ -17,9 +17,10 @@ from strop.graph.open_sizes import SymbolValues
 from strop.graph.task import Variant
 from strop.ir.builder import KernelBuilder
 from strop.ir.formulas import symbols_in
-from strop.ir.loops import ceil_div
+from strop.ir.loops import axis_order, ceil_div
 from strop.ir.sizes import nominal, symbol, value_of
 from strop.ir.substitution import open_sizes_in
+from strop.ops import Reduce
 from strop.ops.procedure import Procedure
 from strop.targets import Target
 from strop.templates import cost, fitted
@@ -49,6 +50,7 @@ from strop.templates.template import Template, Workload, knob
 _USUAL_THREADS = 4  # for which the other nests are tiled, since code may not depend on the real number
 _FEW_RESULTS = 1024  # a reduction that has more gives the threads enough to do without being split
 _LEAST_PIECE = 8192  # elements in one piece of a split reduction
+_LEAST_ROWS = 128  # of a tensor that two threads divide by its rows; they divide a smaller one by its columns
 _PROCEDURE_OPERATION = 2.0  # cycles; a procedure has one schedule, so this ranks nothing
 
 
@@ -153,11 +155,28 @@ def _tiles(workload: Workload) -> list[RegisterTile]:
     return sorted(tiles, key=lambda tile: (tile.vectors, tile.rows))
 
 
+def _reduces_rows_of_two_threads(workload: Workload) -> bool:
+    """Whether it reduces the outermost axis of a tensor, of which two threads will each have written one half.
+
+    The mean of a channels-last image is such a reduction. Each thread should then reduce its own half.
+    """
+    op = workload.task.op
+    if workload.threads != cost.FEW_THREADS or not isinstance(op, Reduce) or workload.origin:
+        return False
+    x = workload.variant.inputs[0]
+    results = workload.task.output.size
+    if x.block or x.type.size < max(workload.threads * _LEAST_PIECE, _LEAST_ROWS * results):
+        return False
+    outermost, *others = (axis for axis in axis_order(x.strides) if x.shape[axis] > 1)
+    return outermost in op.axes and bool(others) and others[-1] not in op.axes
+
+
 def _blocks(workload: Workload) -> list[int]:
     heights = [roles.height for roles in _all_roles(workload)]
     if not heights:
         return [ITEM_ELEMENTS // 4, ITEM_ELEMENTS, 8 * ITEM_ELEMENTS]
-    return block_sizes(max(heights), least=4, most=4096)
+    sizes = block_sizes(max(heights), least=4, most=4096)
+    return sorted({1, *sizes}) if _reduces_rows_of_two_threads(workload) else sizes
 
 
 def _panels(workload: Workload) -> list[int]:
@@ -186,7 +205,8 @@ def _splits(workload: Workload) -> list[int]:
     reductions = [_sized(nest, workload) for nest in _main_reductions(workload)]
     nests = [nest for nest in reductions if volume(nest.axes) <= _FEW_RESULTS]
     most = max((min(extent(nest.reduced[0]), nest.work // _LEAST_PIECE) for nest in nests), default=1)
-    return [parts for parts in (1, 4, 16, 64) if parts <= max(most, 1)]
+    splits = [parts for parts in (1, 4, 16, 64) if parts <= max(most, 1)]
+    return sorted({*splits, workload.threads}) if _reduces_rows_of_two_threads(workload) else splits
 
 
 def _split_all(workload: Workload) -> list[bool]:
@@ -268,7 +288,14 @@ class Auto(Template):
             tiling = self._tiling_of(nest, kernel, workload.target)
             setting = replace(workload, threads=1) if kernel.is_in_recurrence(nest) else workload
             cycles += value_of(runs, _sizes(workload)) * _nest_cycles(kernel, nest, tiling, setting)
+        if _reduces_rows_of_two_threads(workload) and self.block >= self.split:  # each reads the other's half too
+            cycles += cost.exchange(workload, workload.task.inputs[0].size) / workload.threads
         return 1 + cycles * (1 + fitted.AUTO_OVERHEAD)  # it must be positive for an empty tensor too
+
+    def _forms(self, workload: Workload) -> list[Template]:
+        if not _reduces_rows_of_two_threads(workload):
+            return [self]
+        return [self, replace(self, split=workload.threads, block=1)]
 
     def work(self, workload: Workload) -> tuple[int, int]:
         """Of a table, only what is looked up is read."""

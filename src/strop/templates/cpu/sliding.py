@@ -52,6 +52,7 @@ from strop.templates.template import Template, Workload, knob
 _SMALL_GROUPS = (1, 2, 4, 8)  # channels; no vector is shorter than half the largest
 _SHUFFLE_REGISTERS = 3  # that each output of a group needs besides, as found in the assembly
 _LONGEST_RUN = 16
+_TALLEST_BAND = 32
 _FEW_PIXELS = 1024  # in a larger image, each weight is used so often that the wait for it does not count
 
 
@@ -82,8 +83,17 @@ def _runs(workload: Workload) -> list[int]:
 
 
 def _bands(workload: Workload) -> list[int]:
-    rows = prod(workload.task.output.shape[2:-1])
-    return block_sizes(rows, least=1, most=32)
+    """Two threads should divide a depthwise layer by its rows, as they do the layers around it.
+
+    Otherwise cache lines move between their cores. A trial cannot see that, so no taller band is offered.
+    """
+    images, _, *row_shape, _ = workload.task.output.shape
+    rows = prod(row_shape)
+    tallest = _TALLEST_BAND
+    is_shared = workload.threads == cost.FEW_THREADS and images == 1 and isinstance(workload.task.op, Conv)
+    if is_shared and rows // workload.threads > prod(window_shape(workload.task)[:-1]):
+        tallest = min(ceil_div(rows, workload.threads), tallest)
+    return block_sizes(rows, least=1, most=tallest)
 
 
 def _channel_blocks(workload: Workload) -> list[int]:
