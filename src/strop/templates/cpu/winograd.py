@@ -35,6 +35,7 @@ _PRECISION_ERRORS = 3  # on noise. On images, the finer scales then still give l
 _MOST_SIZES = 10
 _BLOCK_SIZES = (6, 12, 18, 24, 36, 48, 72, 108, 192)  # tiles
 _MOST_EVEN_BLOCK = 32  # tiles; the usual sizes above it lie close enough together
+_SMALL_WEIGHTS = 0.25  # of the second-level cache
 _SQUARE_ALLOWANCE = 1.2  # times the multiplications, for which a tile with equal sides is still tried
 
 
@@ -98,9 +99,13 @@ def _borders(workload: Workload) -> list[str]:
 
 def _images(workload: Workload) -> list[bool]:
     """In a narrow precision, `prefetch` decides this too. On many threads, the next block is mostly another's."""
-    is_large = image_bytes(workload.variant) > workload.target.l2_bytes
-    may_gain = is_large and not workload.task.precision and workload.threads <= cost.FEW_THREADS
-    return [False, True] if may_gain else [False]
+    cache_bytes = workload.target.l2_bytes
+    if image_bytes(workload.variant) <= cache_bytes or workload.task.precision or workload.threads > cost.FEW_THREADS:
+        return [False]
+    # Beside small weights it gains inside a model. A trial could not see that, since it finds its images in a cache.
+    tilings = (winograd_tiling(workload.task, size) for size in _sizes(workload))
+    most_weights = max(tiling.points * tiling.depth * tiling.conv.filters * tiling.conv.matrices for tiling in tilings)
+    return [True] if most_weights * workload.element_bytes < _SMALL_WEIGHTS * cache_bytes else [False, True]
 
 
 def tile_blocks(most_tiles: int) -> list[int]:
