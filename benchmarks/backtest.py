@@ -47,9 +47,10 @@ TIMING_SECONDS = 3
 RESAMPLES = 2000
 LONG_BUDGET = 60  # seconds
 CHOICES = {
-    "scale": (0.015, 0.03, 0.06),
+    "scale": (0.008, 0.015, 0.03),
     "excess_share": (0.35, 0.7, 1.0),
-    "integer_share": (0.1, 0.25, 0.5, 1.0),
+    "integer_share": (0.1, 0.3, 1.0),
+    "promise_share": (0.5, 0.75, 1.0),
     "patience": (3.5, 7.0, 14.0),
 }
 # Of the real gains, for the interval's fast end. An 80% interval needs only 0.9. But there are few families, so the

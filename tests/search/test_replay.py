@@ -1,5 +1,6 @@
 """Strategies and the forecast on recorded timings. Nothing here is timed."""
 
+import dataclasses
 import importlib
 import math
 from pathlib import Path
@@ -89,6 +90,13 @@ def test_a_run_is_recorded_before_and_after_tuning(scripts, tmp_path, monkeypatc
     before, after = backtest.timed_cuts("zoo:tiny", 1, databases)
     assert [sum(state.trials for state in cut.states) for cut in (before, after)] == [0, 3]
     assert 0 < sum(state.seconds for state in after.states) <= 1.001 * after.latency_s
+
+
+def test_a_promise_is_forecast_once_and_early():
+    plain = SearchState(seconds=2e-3, floor=1e-3, estimate=2e-3, trials=1, untried=1000, trial_cost=0.05)
+    promising = dataclasses.replace(plain, promise=0.2)
+    early, late = (promising.after(4).after(more).seconds / plain.after(4).after(more).seconds for more in (0, 100))
+    assert early == pytest.approx(np.exp(-0.2 * FITTED.promise_share)) and late == pytest.approx(early, rel=0.01)
 
 
 def test_a_heavy_cheap_fresh_or_badly_estimated_variant_goes_first():

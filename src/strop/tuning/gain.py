@@ -5,6 +5,9 @@ its floor. It grows more where the variant is further above its analytic estimat
 estimate has then missed something that another schedule may avoid. The share shrinks as a power of the trials made.
 Kernels of quantised models gain much less than others.
 
+Some algorithms are never a default, because only timing can show that they pay. If the estimate says that such a
+schedule is faster, that is the variant's *promise*. The search tries the best estimates first, so it is won early.
+
 What a run really gains is skewed: often nothing, and now and then several times what was expected. So the interval
 reaches from today's latency to well past the expected one.
 `benchmarks/backtest.py` fits the constants to real runs.
@@ -27,14 +30,15 @@ class Interval(NamedTuple):
 
 @dataclass(frozen=True)
 class GainModel:
-    scale: float = 0.015  # still to gain after one trial, at e times the floor
+    scale: float = 0.008  # still to gain after one trial, at e times the floor
     headroom_power: float = 1.3
-    excess_share: float = 1.0  # of a variant's excess that is still to gain then
-    patience: float = 7.0  # trials
+    excess_share: float = 0.7  # of a variant's excess that is still to gain then
+    patience: float = 14.0  # trials
     decay: float = 0.85
     integer_share: float = 0.1  # of all that, for a kernel that multiplies integers
-    most_factor: float = 2.1  # the fast end of the 80% interval gains this many times what is expected...
-    most_offset: float = 0.03  # ...plus this share of the latency
+    promise_share: float = 0.5  # of a promise, that comes true
+    most_factor: float = 3.8  # the fast end of the 80% interval gains this many times what is expected...
+    most_offset: float = 0.028  # ...plus this share of the latency
 
     def unfound(self, trials: int) -> float:
         """Return the share of a search's whole gain that is still to be found after that many trials."""
@@ -43,7 +47,7 @@ class GainModel:
     def interval(self, latency: float, gain: float) -> Interval:
         """Return the latency after tuning that is expected to save `gain`."""
         most = self.most_factor * gain + self.most_offset * latency if gain > 0 else 0
-        return Interval(latency - gain, latency - most, latency)
+        return Interval(latency - gain, max(latency - most, 0), latency)
 
 
 FITTED = GainModel()
@@ -64,6 +68,7 @@ class SearchState:
     trial_cost: float
     excess: float = 0  # the logarithm of how much further above its estimate it is than the median variant
     multiplies_integers: bool = False
+    promise: float = 0  # the logarithm of how much faster the best untried estimate is than the leader's
 
     def timed_in_model(self, seconds: float) -> "SearchState":
         return replace(self, seconds=seconds, floor=min(self.floor, seconds))
@@ -76,8 +81,15 @@ class SearchState:
         if self.multiplies_integers:
             whole_gain *= model.integer_share
         found = model.unfound(self.trials) - model.unfound(self.trials + trials)
-        seconds = self.seconds * math.exp(-min(whole_gain * found, headroom))
-        return replace(self, seconds=seconds, trials=self.trials + trials, untried=self.untried - trials)
+        tried_share = min(trials / ROUND, 1)
+        gain = whole_gain * found + model.promise_share * self.promise * tried_share
+        return replace(
+            self,
+            seconds=self.seconds * math.exp(-min(gain, headroom)),
+            trials=self.trials + trials,
+            untried=self.untried - trials,
+            promise=self.promise * (1 - tried_share),
+        )
 
 
 class _Increment(NamedTuple):

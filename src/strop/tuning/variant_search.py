@@ -145,6 +145,7 @@ class VariantSearch:
         ranked = history.standings
         trials = list(history.trials.values())
         self.trials = len(trials)
+        self._known_promise: float | None = None
         self.failed = {schedule for schedule, trial in history.trials.items() if trial.status != "ok"}
         # The schedules with the user's own knob values that are still to be tried.
         self.untried_named = [s for s in self.space.named if s not in history.trials and s not in self._duplicates]
@@ -175,6 +176,8 @@ class VariantSearch:
         """Return what the gain of more trials is forecast from."""
         if self._floor_seconds is None:  # a run with no budget asks every search again after each round
             self._floor_seconds = floor(self.space if self.space.choices else Space(self.workload), peaks).seconds
+        if self._known_promise is None:
+            self._known_promise = self._promise()
         untried = len(self.space) - self.trials - len(self._duplicates)
         return SearchState(
             seconds=self.uses * self.seconds,
@@ -184,7 +187,18 @@ class VariantSearch:
             untried=0 if self.is_exhausted else max(untried, 0),
             trial_cost=self.trial_cost,
             multiplies_integers=self.workload.task.multiplies_integers,
+            promise=self._known_promise,
         )
+
+    def _promise(self) -> float:
+        """Return the logarithm of how far the best estimate is below the leader's, or 0 once it has been tried."""
+        if self.is_exhausted:
+            return 0
+        best = self.space.promising[0]
+        if best in self.history.trials or best in self._duplicates:
+            return 0
+        leader = next(iter(self.standings), None) or default_schedule(self.workload, self._options.exact)
+        return max(math.log(self.space.estimate(leader) / self.space.estimate(best)), 0)
 
     # Choosing a round
 
