@@ -8,6 +8,7 @@ from codegen.harness import RUNNABLE
 from draws import draws
 from frontends.support import make_model, run_onnxruntime
 from graph.models import Net, to_kernels
+from networks import QUICK
 from templates import reference
 from templates.with_strips import compiled_with
 
@@ -63,3 +64,18 @@ def test_an_untuned_model_puts_the_gate_of_a_single_image_into_the_weights(shape
     explained = strop.explain(model, "project", threads=1)
     assert explained.schedule.startswith("direct")
     assert explained.name.endswith(":strips") == is_joined
+
+
+@pytest.mark.system
+def test_a_gated_convolution_is_verified_tuned_and_explained(db):
+    net = Net()
+    model = net.model(*excited(net, (1, 96, 14, 14), 48))
+    for template in ("direct", "paired"):
+        strop.tune(model, trials=2, ops="chain", template=template, db=db, **QUICK)
+    trials = {(trial.schedule["template"], trial.status) for trial in strop.Database(db).trials()}
+    assert trials >= {("direct", "ok"), ("paired", "ok")}
+    assert {status for _, status in trials} == {"ok"}
+    assert strop.explain(model, "project", db=db, threads=1).schedule
+    assert strop.forecast(model, db=db, threads=1).current_s > 0
+    (got,) = strop.compile(model, db=db, threads=1).run(None, net.feeds)
+    assert reference.error(got, run_onnxruntime(model, net.feeds)[0]) < 2e-5
