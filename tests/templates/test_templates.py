@@ -7,11 +7,13 @@ from itertools import islice
 from random import Random
 
 import numpy as np
+import onnx
 import pytest
 from codegen.harness import NATIVE, RUNNABLE, plain_variant, run_kernel
 from draws import draws
 from templates import cases, reference
 
+import strop
 from strop.codegen.space import Space, default_schedule, schedule_from_json
 from strop.compiler.build import Rendered, build
 from strop.graph.task import Operand, Task, Variant
@@ -72,6 +74,16 @@ def test_two_threads_keep_their_own_rows_through_a_depthwise_layer_and_its_mean(
     schedule = default_schedule(Workload(mean, target, threads=2))
     assert schedule.block < schedule.split
     check(Random(0), mean, schedule, target)
+
+
+def test_a_reduction_of_open_size_compiles_for_two_threads():
+    model = onnx.parser.parse_model(
+        """<ir_version: 8, opset_import: ["": 17]>
+        largest (float[batch, 512, 128] x) => (float[batch, 1, 128] y) { y = ReduceMax<axes = [1]>(x) }"""
+    )
+    x = np.random.default_rng(0).standard_normal((2, 512, 128), np.float32)
+    (y,) = strop.compile(model, threads=2).run(None, {"x": x})
+    np.testing.assert_array_equal(y, x.max(axis=1, keepdims=True))
 
 
 @pytest.mark.parametrize(("size", "is_fetched"), [(7, True), (56, False)])

@@ -293,7 +293,7 @@ class Auto(Template):
         return 1 + cycles * (1 + fitted.AUTO_OVERHEAD)  # it must be positive for an empty tensor too
 
     def _forms(self, workload: Workload) -> list[Template]:
-        if not _reduces_rows_of_two_threads(workload):
+        if not _reduces_rows_of_two_threads(workload.usual):
             return [self]
         return [self, replace(self, split=workload.threads, block=1)]
 
