@@ -65,6 +65,17 @@ def test_each_result_is_accurate_whatever_the_scales_of_rows_steps_and_columns()
     assert (errors <= 2 * schedule.error(Workload(variant, NATIVE)) * largest_results).all()
 
 
+def test_a_filter_bank_keeps_the_digits_of_quiet_bands():
+    variant = variant_of(ops.MatMul(), (ROWS, DEPTH), (DEPTH, COLUMNS), constants=[1])
+    powers = (10 ** np.random.default_rng(0).uniform(-9, -6, (ROWS, DEPTH))).astype("float32")
+    powers[:, 20:23] = 1e4
+    distances = np.arange(DEPTH)[:, None] - np.linspace(4, DEPTH - 4, COLUMNS)
+    triangles = np.maximum(1 - np.abs(distances) / 8, 0).astype("float32")
+    built = build(variant, PairedProduct(RegisterTile(3, 2), 5, prefetch=True, next_rows=True), NATIVE)
+    result = run_built(variant, built, NATIVE, [powers, triangles])
+    np.testing.assert_allclose(result, powers.astype("float64") @ triangles, rtol=2e-6)
+
+
 @pytest.mark.parametrize(("image", "window"), [((2, 8, 9, 5), (3, 2)), ((1, 16, 4, 3, 5), (2, 2, 1))])
 def test_it_multiplies_patches_that_do_not_overlap(image, window):
     rank = len(window)

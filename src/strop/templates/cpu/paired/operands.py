@@ -15,6 +15,7 @@ from strop.templates.rounding import ByLength, RowReader, Scale
 from strop.templates.rounding.rules import divided_by_peaks
 
 HEAD_STEPS = 2  # before a panel's steps lie its columns' negated excesses, and then their scales
+_LEAST_SHARE = 1 / 8  # of the weights, that each sign must have
 
 
 @dataclass(frozen=True)
@@ -54,13 +55,13 @@ def weighed(read: RowReader, factors: RowReader) -> RowReader:
     return read_weighed
 
 
-def importance_size(depth: int) -> int:
+def front_size(depth: int) -> int:
     """Return the elements that come before the panels."""
-    return round_up(depth, line_elements(FLOAT32))
+    return round_up(depth + 1, line_elements(FLOAT32))
 
 
 def pack(weights: Array, product: FlatProduct, panels: Panels) -> Array:
-    """Return the importance of each step, and then the panels.
+    """Return the importance of each step, 1 or 0 for whether steps may be paired, and then the panels.
 
     A step's importance is the length of its weights. Moving that factor to the inputs matters where they have unlike
     units: a huge input with tiny weights would otherwise take the digits of all the others.
@@ -77,8 +78,19 @@ def pack(weights: Array, product: FlatProduct, panels: Panels) -> Array:
     matrix[::4] *= -1
     excesses = np.einsum("ij,ij->j", matrix[:-1:2], matrix[1::2], dtype=np.float64)
     with_head = np.concatenate([[-excesses], [scales], matrix], dtype=np.float32)
-    padded = np.pad(importance / greatest, (0, importance_size(product.depth) - product.depth))
+    front = np.append(importance / greatest, _may_be_paired(weights))
+    padded = np.pad(front, (0, front_size(product.depth) - front.size))
     return np.concatenate([padded, panels.pack(with_head[None]).ravel()], dtype=np.float32)
+
+
+def _may_be_paired(weights: Array) -> bool:
+    """Pairs give each result an error in proportion to its whole row. So does a plain sum of weights with both signs.
+
+    With weights that are mostly zero or of one sign, a plain sum keeps the digits of the smallest results. A model may
+    need those, as when it takes the logarithm of a spectrum's quiet bands.
+    """
+    rarer_sign = min(np.count_nonzero(weights > 0), np.count_nonzero(weights < 0))
+    return bool(rarer_sign >= _LEAST_SHARE * weights.size)
 
 
 def _unit_columns(matrix: Array) -> tuple[Array, Array]:

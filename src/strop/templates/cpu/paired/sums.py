@@ -50,15 +50,21 @@ def paired_cycles(tile: RegisterTile, target: Target, rows: int, columns: int, d
 
 
 class PairedSums(Sums):
-    def multiply(self, scaled: RoundedRows, numbers: Sequence[Expr]) -> None:
+    def multiply(self, scaled: RoundedRows, numbers: Sequence[Expr], may_pair: Expr) -> None:
         """Compute the tile's results, given the numbers of its rows among the `scaled` ones."""
         k = self.k
         head = k.pin(self.panel, "head")
-        weights = head + HEAD_STEPS * self.width
-        self._take_excesses(list(map(scaled.zero, numbers)), self._vectors(head, constant(0)))
-
         rows = [k.pin(scaled.codes(number), "row") for number in numbers]
         depth = nominal(self.depth) - HEAD_STEPS
+        with k.when(may_pair):
+            self._take_excesses(list(map(scaled.zero, numbers)), self._vectors(head, constant(0)))
+            self._add_pairs(rows, head + HEAD_STEPS * self.width, depth)
+        with k.when(~may_pair):
+            self.accumulate(rows, depth, 1, HEAD_STEPS, unroll=1)
+        scaled.scale_back(self, numbers, head + self.width)
+
+    def _add_pairs(self, rows: Sequence[Pointer], weights: Pointer, depth: int) -> None:
+        k = self.k
         streams = list(self._prefetch_streams(weights, 0, 2))
         for steps in k.tiles(depth, 2, name="pair"):
             places = [row + steps.start for row in rows]
@@ -69,7 +75,6 @@ class PairedSums(Sums):
             for stream in streams:
                 stream.emit(k, steps)
             self._add_pair(places, *vectors)
-        scaled.scale_back(self, numbers, head + self.width)
 
     def _vectors(self, start: Pointer, step: Expr) -> list[Expr]:
         return list(self._weights(start, 0, Span(step, 1)))

@@ -14,7 +14,7 @@ from strop.ir.sizes import is_open, maybe
 from strop.templates import cost, fitted
 from strop.templates.cpu.flat_product import flat_product, is_flat_product, is_patch_product
 from strop.templates.cpu.held import Held
-from strop.templates.cpu.paired.operands import HEAD_STEPS, UnitLength, importance_size, pack, weighed
+from strop.templates.cpu.paired.operands import HEAD_STEPS, UnitLength, front_size, pack, weighed
 from strop.templates.cpu.paired.sums import PairedSums, paired_cycles, paired_tiles
 from strop.templates.gates import apart_from_gate, ungated, ungated_workload
 from strop.templates.operands import CHANNEL, Operands, epilogue_cycles, is_float32
@@ -103,7 +103,7 @@ class PairedProduct(Template):
         lanes = io.target.lanes
         blocks = Blocks(product.rows, self.tile.rows, self.block)
         panels = Panels(HEAD_STEPS + product.depth, product.columns, self.tile.vectors * lanes, lanes, dot=io.dot)
-        first_panel = importance_size(product.depth)
+        first_panel = front_size(product.depth)
         packing = Packing(pack, (replace(product, row_shape=()), panels), first_panel + panels.size, FLOAT32)
         packed = k.packed(1, packing)
         scaled = RoundedRows(k, UnitLength(), lanes, blocks.most_rows, product.depth)
@@ -132,7 +132,8 @@ class PairedProduct(Template):
                         wanted.append(PrefetchRange(below + panel_number * share, share))
                     next_panel = slot if self.prefetch else None
                     sums = PairedSums(k, (tile.size, columns.size), panel, panels, next_panel, io.target, wanted)
-                    sums.multiply(scaled, [top + row for row in range(tile.size)])
+                    may_pair = k.let((packed + product.depth).load() > 0, "may_pair")
+                    sums.multiply(scaled, [top + row for row in range(tile.size)], may_pair)
                     results = [
                         (vector, product.output_index(row, columns.start + column))
                         for number, row in enumerate(tile.indices())
