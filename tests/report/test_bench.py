@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 import psutil
 import pytest
+from networks import convolutions
 from onnx import numpy_helper
 
 import strop
@@ -217,3 +218,15 @@ def test_a_ratio_ignores_slow_spells_and_stray_runs():
     ours = [[1, 1, 50], [10], [10], [30]]
     theirs = [[2], [20, 20], [20], [2]]
     assert speedup(ours, theirs) == 2
+
+
+@pytest.mark.system
+@pytest.mark.parametrize("batch", [1, "open"])
+def test_every_given_request_is_compared_however_short_the_time(batch):
+    model = convolutions((64, 3), size=8, channels=64, batch=batch)
+    requests = [{"x": np.zeros((1, 64, 8, 8), np.float32)} for _ in range(90)]
+    requests.append({"x": np.random.default_rng(0).standard_normal((1, 64, 8, 8), np.float32)})
+    rounded = strop.Pipeline(precisions={"*": "int16"})  # which is exact only for the zeros
+    result = strop.bench(model, vs="onnxruntime", inputs=requests, pipeline=rounded, time=0.001, threads=1)
+    assert result.compared == len(requests)
+    assert result.match("onnxruntime").error > 1e-6

@@ -61,6 +61,7 @@ def bench(
 
     With open sizes, each engine serves the same stream of requests, each once. They come from `inputs`, or else are
     noise. Without `inputs`, a language model repeats a few prompts and steps, and its timings give tokens a second.
+    Outputs are compared for every request in `inputs`, even those that are not timed.
 
     vs: The engines whose speed and outputs to compare: any of `"onnxruntime"`, `"openvino"` and `"ncnn"`. Each runs in
         a process of its own, and they take turns.
@@ -98,7 +99,8 @@ def bench(
         compiled.save(saved)
         original = _file_for_peers(model, compiled, bool(outputs), folder / "model.onnx") if peers else None
         budget = options.tolerance or DEFAULT_TOLERANCE
-        side_by_side = SideBySide({STROP: saved}, original, peers, compiled.threads, seconds, budget)
+        untimed = requests if options.has_inputs else ()  # what the timing leaves of them, since this is an iterator
+        side_by_side = SideBySide({STROP: saved}, original, peers, compiled.threads, seconds, budget, untimed)
         return _timed(side_by_side, requests, expected, options)
 
 

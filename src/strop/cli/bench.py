@@ -35,9 +35,9 @@ def bench(
     A model with open sizes is timed on a stream of requests, each served once. A language model is timed on prompts and
     on single steps, in tokens a second.
 
-    With --vs, the outputs are compared too. The exit status is 1 if they differ by more than the tolerance. Two cases
-    are only reported: an engine that cannot run the model, and an engine that differs while Strop agrees with ONNX
-    Runtime.
+    With --vs, the outputs are compared too, for every request in --inputs. The exit status is 1 if they differ by more
+    than the tolerance. Two cases are only reported: an engine that cannot run the model, and an engine that differs
+    while Strop agrees with ONNX Runtime.
 
     \b
     Example:

@@ -92,7 +92,8 @@ def _notes(comparison: Comparison) -> list[Text]:
         summary += " Each request ran once, with no warming up."
     if comparison.matches:
         meaning = "a share of the largest output" if comparison.metric == USUAL_METRIC else f"by {comparison.metric}"
-        summary += f" Error is {meaning} (budget {comparison.budget:.0e})."
+        requests = "1 request" if comparison.compared == 1 else f"{comparison.compared} requests"
+        summary += f" Error is {meaning} (budget {comparison.budget:.0e}), on {requests}."
     return [
         Text(summary, "dim"),
         *(

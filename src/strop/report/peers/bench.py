@@ -33,6 +33,7 @@ class SideBySide:
     threads: int
     seconds: float  # for all the engines together, once they are loaded
     tolerance: Tolerance = DEFAULT_TOLERANCE
+    untimed: Iterable[Feeds] = ()  # requests whose outputs are compared too, after the timing
 
     def __post_init__(self) -> None:
         check_peers(self.peers)
@@ -53,6 +54,7 @@ class SideBySide:
         with self._started(feeds) as rotation:
             rotation.run_each([feeds], keep=True)
             rounds = rotation.repeat(self.seconds)
+            rotation.compare(map(_as_arrays, self.untimed))
         return rotation.comparison(rounds, speedup)
 
     def stream(self, requests: Iterable[Feeds], expected: ExpectedSizes) -> Comparison:
@@ -70,6 +72,7 @@ class SideBySide:
 
         with self._started(first, expected.sizes) as rotation:
             rounds = rotation.stream(map(noted, chain([first], stream)), self.seconds)
+            rotation.compare(map(_as_arrays, self.untimed))
         for engine in rotation.engines:
             engine.phases = expected.speeds(zip(served, chain(*engine.rounds), repeat(1)))
         return rotation.comparison(rounds, total_speedup)

@@ -64,6 +64,7 @@ class Comparison:
     budget: The error that is allowed. A quantised model is allowed more.
     is_generation: Whether it is a language model. A run is then the mean of its prompts and steps, after warming up.
     metric: The metric of `budget`, and of the `error` of each match.
+    compared: The number of requests whose outputs were compared.
     """
 
     threads: int
@@ -76,6 +77,7 @@ class Comparison:
     budget: float = BUDGET
     is_generation: bool = False
     metric: str = DEFAULT_TOLERANCE.measure
+    compared: int = 0
 
     @property
     def within_budget(self) -> bool:

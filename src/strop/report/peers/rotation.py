@@ -41,6 +41,7 @@ MAX_TURN_S = 0.1
 _STREAM_TURN_S = 0.25  # longer, since no warming up hides that the other engines have emptied the caches
 _MOST_IN_A_TURN = 200  # requests, whose inputs and outputs are all in memory at once
 _MOST_BYTES_IN_A_TURN = 256 << 20  # of their inputs
+_MOST_COMPARED_IN_A_TURN = 4  # untimed requests: few, since they may be slow or have large outputs
 
 
 @dataclass(eq=False)
@@ -129,9 +130,16 @@ class Rotation:
                 engine.rounds.append(reply.seconds)
             rounds += 1
             mean_s = float(np.concatenate(self.engines[0].rounds).mean())
-            fitting = _MOST_BYTES_IN_A_TURN // max(sum(array.nbytes for array in batch[-1].values()), 1)
-            count = max(min(int(_STREAM_TURN_S / mean_s), 4 * count, _MOST_IN_A_TURN, fitting), 1)
+            count = max(min(int(_STREAM_TURN_S / mean_s), 4 * count, _fitting_in_a_turn(batch[-1])), 1)
         return rounds
+
+    def compare(self, requests: Iterator[Feeds]) -> None:
+        """Compare the outputs for all of these requests, and keep none of their times."""
+        for first in requests:
+            if not self._pairs():
+                return
+            count = min(_MOST_COMPARED_IN_A_TURN, _fitting_in_a_turn(first))
+            self.run_each([first, *islice(requests, count - 1)])
 
     def run_each(self, requests: Sequence[Feeds], keep: bool = False) -> dict[_TimedEngine, RunReply]:
         """Have every engine run these requests once, and compare their outputs."""
@@ -165,6 +173,7 @@ class Rotation:
             (*self.refusals, *wrong.values()),
             budget=budget,
             metric=self.tolerance.measure,
+            compared=max(map(len, self.errors.values()), default=0),
         )
 
     def _budget(self) -> float:
@@ -206,6 +215,12 @@ class Rotation:
             raise InputError(failure.reason)
         else:
             raise StropError(f"the compiled model ({name}) could not be timed: {failure.reason}")
+
+
+def _fitting_in_a_turn(feeds: Feeds) -> int:
+    """Return how many requests like this one a turn may have."""
+    input_bytes = max(sum(array.nbytes for array in feeds.values()), 1)
+    return max(min(_MOST_BYTES_IN_A_TURN // input_bytes, _MOST_IN_A_TURN), 1)
 
 
 def _blame(peer: _TimedEngine, dispute: _Dispute, budget: float, tolerance: Tolerance) -> dict[str, Refusal]:
