@@ -78,7 +78,7 @@ def test_compile_then_run(tuned, tmp_path):
 def test_compile_says_why_kernels_missed(tuned, tmp_path):
     model, db, _ = tuned
     said = cli("compile", model, "-o", tmp_path / "m.strop", "--db", db, "--threads", 7).stdout
-    assert "Tuned: 0 of 3" in said and "3 missed because the trials are from another thread count" in said
+    assert "Tuned: 0 of 3" in said and "3 not tuned, because the trials are from another thread count" in said
     assert "not tuned" in cli("compile", model, "-o", tmp_path / "s.strop", "--strict", status=1).stderr
     assert not (tmp_path / "s.strop").exists()
 

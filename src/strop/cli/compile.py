@@ -227,9 +227,9 @@ def _say_written(files: str, targets: list["Target"], kept: list[_Compiled]) -> 
     if is_alone and best.program.manifest.extensions:
         needed = target_of(best.program.manifest).full_name
         both = f"{name_here(best.target)},{name_here(replace(best.target, extensions=frozenset()))}"
-        say(f"Its kernels need {needed}. To serve processors without that too, give --target {both}.")
+        say(f"It runs only on processors with {needed}. To run on others too, give --target {both}.")
     if best.open_dims:
-        say(f"It takes any sizes. Expected: {open_dims_in_words(best.open_dims)}.")
+        say(f"Its sizes may vary from run to run. Expected: {open_dims_in_words(best.open_dims)}.")
     if late_outputs := _late_outputs(best.program):
         say(f"Only a run tells the shapes of these outputs: {Listing(map(repr, late_outputs))}.")
     for one in kept:
@@ -325,4 +325,4 @@ def _say_tuning(compiled: _Compiled) -> None:
     for reason, names in sorted(by_reason.items(), key=lambda item: -len(item[1])):
         listing = Listing(names, shown=3)
         hint = "" if str(listing) == listing.details else " (-v lists all)"
-        say(f"  {len(names)} missed because {reason}: {listing}{hint}")
+        say(f"  {len(names)} not tuned, because {reason}: {listing}{hint}")

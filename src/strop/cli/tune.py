@@ -282,7 +282,7 @@ def _print_precisions(name: str, result: PrecisionResult) -> None:
     if result.checked_on == "noise":
         evidence = "on noise. Real inputs may fare worse: give some with --inputs, which also allows calibrated int8."
     elif result.chosen_by:
-        evidence = f"on {counted(result.requests, 'sample')} that it was not chosen by."
+        evidence = f"on {counted(result.requests, 'sample')} kept apart for this check."
     else:
         evidence = "on the only sample. With more, it needs less of a margin."
     say(f"At a tolerance of {result.tolerance}, {name} runs at {result.gain:.2f}x the speed of float32. {products}")
