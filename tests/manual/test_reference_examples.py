@@ -112,7 +112,7 @@ def test_c_library(tmp_path):
         build(tmp_path, Path(program), "libnet.a")
         return execute(tmp_path, "./program").stdout.decode()
 
-    assert printed_by("encode.c", strop.compile(EMBEDDING)) == "The output has 24 bytes\n"
+    assert printed_by("encode.c", strop.compile(EMBEDDING)) == "The first output has 24 bytes\n"
     assert printed_by("detect.c", strop.compile(DETECTOR)) == f"Found {3 * 32 * 32} boxes\n"
 
     model = strop.compile(decoder("grouped"))
