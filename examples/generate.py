@@ -166,6 +166,8 @@ def main():
         parser.error("--tokens must be at least 1")
 
     folder = Folder(options.folder)
+    if folder.template is None:
+        print("[this model has no chat template, so it continues each message on its own]", file=sys.stderr)
     path = options.folder / options.model
     model = (strop.load if path.suffix == ".strop" else strop.compile)(path, threads=options.threads)
     generator = Generator(model, options.temperature, options.seed)

@@ -155,6 +155,7 @@ def test_trading_error_for_speed():
     assert "looser tolerance" in printed.by("strop forecast")
     assert "Tuned within a tolerance of 2e-2" in printed.by("2e-2 --inputs samples -o model.strop")
     assert "Precisions" in printed.by("strop explain") and "budget 2e-02" in printed.by("--inputs unseen")
+    assert "on 4 requests" in " ".join(printed.by("--inputs unseen").split())
     accuracy = printed.names["model"].accuracy
     assert (accuracy.tolerance, accuracy.basis) == ("cosine=1e-4", "tuned") and accuracy.error <= 1e-4
 
@@ -170,6 +171,8 @@ def test_generating_text(capfd):
     stand_ins = {
         "python -m venv exporter": "",
         "exporter/bin/pip": "pip",
+        "python -m venv optimum": "",
+        "optimum/bin/pip": "pip",
         r"<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n": "w1 {question} w2",
         r"<|im_start|>system\nAnswer in one sentence.<|im_end|>\n": "w3 w4",
         "What is the capital of France?": "w7 w8",
@@ -177,7 +180,8 @@ def test_generating_text(capfd):
         "What is the capital of Japan?": "w6",
         "And of Italy?": "w9",
     }
-    chat = follow(page("how-to/generate-text.md"), 0, stand_ins, {"exporter/bin/python": export}).by("generate.py")
+    exporters = {"exporter/bin/python": export, "optimum/bin/optimum-cli": lambda *arguments: None}
+    chat = follow(page("how-to/generate-text.md"), 0, stand_ins, exporters).by("generate.py")
     peer = onnxruntime.InferenceSession(model.SerializeToString())
 
     def continued(prompt):
