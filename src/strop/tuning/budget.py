@@ -11,7 +11,7 @@ from strop.tuning.source import TunedSource
 from strop.tuning.variant_search import VariantSearch
 
 _CHECK_SHARE = 0.35  # of a time budget, the most that checks may take
-_TIMING_SHARE = 0.06  # of a time budget, for timing whole models in their checks
+_TIMING_SHARE = 0.1  # of a time budget, for timing whole models in their checks
 _TIMING_SECONDS_A_TRIAL = 0.01  # the same, for a budget in trials
 _MOST_TIMING_SECONDS = 6  # for one model
 _LAYOUT_SHARE = 0.3  # of the search's time, the most that other layouts may take

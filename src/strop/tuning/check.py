@@ -31,7 +31,9 @@ from strop.tuning.variant_search import VariantSearch
 
 _RUNNERS_UP = 2
 _CLOSE = 1.12  # how much slower alone a schedule may be, and still win inside the model
+_CLOSE_RIVAL = 1.25  # the same for another template, since a busy machine slows two algorithms unequally
 _CLEAR_GAIN = 0.985  # by which it must win there
+_LEAST_QUIET_ROUNDS = 8  # with fewer, chance would matter more than the disturbances
 _MIXING_SHARE = 0.65  # of the time for timing, which goes to step 3
 
 
@@ -106,7 +108,7 @@ class ModelCheck:
         return self._old.without_joints().with_schedules(exact)
 
     def _contenders(self, variant: Variant, error_limit: float) -> list[Schedule]:
-        """Return the variant's leader among the schedules within the limit, and then its fastest runners-up."""
+        """Return the variant's leader among the schedules within the limit, and then its runners-up."""
         workload = self._workloads[variant]
         seconds = {s: time for s, time in self._ranked[variant].items() if s.is_within(workload, error_limit)}
         if not seconds:
@@ -114,9 +116,7 @@ class ModelCheck:
             if old.is_within(workload, error_limit):
                 return [old]
             return [choose(workload, replace(self._options, exact=True), self._store).schedule]
-        leader, *others = seconds
-        close = [schedule for schedule in others if seconds[schedule] <= _CLOSE * seconds[leader]]
-        return [leader, *sorted(close, key=seconds.__getitem__)[:_RUNNERS_UP]]
+        return contenders(seconds)
 
     def _proven_error(self, variant: Variant) -> float:
         """Return the error that a variant's schedule may have under any limit, as the old plan was accurate with it."""
@@ -161,7 +161,7 @@ class ModelCheck:
             return untimed
         self._timer.load(plans)
         seconds = _MIXING_SHARE * (deadline - time.monotonic() - self._load_seconds)
-        times = self._timer.time(plans, time.monotonic() + seconds)
+        times = quiet_rounds(self._timer.time(plans, time.monotonic() + seconds))
 
         apart = [(plan, rounds) for plan, rounds in zip(plans, times) if not plan.joints]
         mixed, mixed_times = _mix(apart)
@@ -194,6 +194,29 @@ class ModelCheck:
         before = {variant: float(np.median(rounds)) for variant, rounds in was.items()}
         after = before | {variant: before[variant] * clear_ratio(now[variant], was[variant]) for variant in changed}
         return before, after
+
+
+def contenders(seconds: Mapping[Schedule, float]) -> list[Schedule]:
+    """Return the leader, which is the first of `seconds`, and the schedules that might beat it inside the model.
+
+    The best of each other template comes first, since the next fastest are mostly the leader with one knob changed.
+    """
+    leader, *others = seconds
+    others.sort(key=seconds.__getitem__)
+    best_of_template = {leader.template: leader}
+    for schedule in others:
+        best_of_template.setdefault(schedule.template, schedule)
+    rivals = [best for best in best_of_template.values() if seconds[best] <= _CLOSE_RIVAL * seconds[leader]]
+    close = [schedule for schedule in others if seconds[schedule] <= _CLOSE * seconds[leader]]
+    return list(dict.fromkeys([leader, *rivals, *close]))[: 1 + _RUNNERS_UP]
+
+
+def quiet_rounds(times: Sequence[Array]) -> list[Array]:
+    """From each plan's seconds by round and kernel, keep the half of the rounds that other programs disturbed least."""
+    totals = sum(rounds.sum(1) for rounds in times)
+    count = max(len(times[0]) // 2, _LEAST_QUIET_ROUNDS)
+    quietest = np.argsort(totals)[:count]
+    return [rounds[quietest] for rounds in times]
 
 
 def by_variant(graph: KernelGraph, times: Array) -> dict[Variant, Array]:
