@@ -243,7 +243,7 @@ def _print_result(result: TuneResult, verbose: bool) -> None:
     devices = " and ".join(map(str, (result.device, *result.other_devices)))
     say(f"{counted(result.trials, 'trial')}{failed} for {counted(result.tasks, 'task')} on {devices}.")
     if result.other_trials:
-        say(f"{result.other_trials} of them were of strips or of other layouts, which have no row above.")
+        say(f"{result.other_trials} of them joined several layers or tried another layout, and have no row above.")
     say(f"Stopped after {duration(result.seconds)}, because {_STOPS[result.stopped]}.")
     say("Time went to: " + ", ".join(f"{name} {duration(seconds)}" for name, seconds in result.spent_s.items()) + ".")
     if result.untried_tasks and result.trials:  # with no trial, the same command might get no further
