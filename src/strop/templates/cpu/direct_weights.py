@@ -64,7 +64,7 @@ def gate_weights(k: KernelBuilder, packed: Pointer, gate: View, panels: Panels, 
 
 
 def gating_cycles(workload: Workload) -> float:
-    """Return the time of `_gate_weights`, which every thread runs. Nothing hides its wait for the weights."""
+    """Return the time of `gate_weights`, which every thread runs. Nothing hides its wait for the weights."""
     weights = workload.task.inputs[1].size
     fetching = cost.first_fetch(workload, weights) + fitted.COPY_FETCHES * cost.fetch(workload, weights, 2 * weights)
     return weights / workload.target.lanes + fetching
