@@ -12,6 +12,15 @@ FEW_THREADS = 2  # a pool of up to so many has the cheap barrier
 TIE_BREAK = 1  # is added to the more complex of two forms, so that the simpler one wins a tie
 
 
+def has_many_threads(workload: Workload) -> bool:
+    """Whether the pool has more than `FEW_THREADS`. Other knobs are then searched, and estimates have more terms.
+
+    Each of many threads has little work in a kernel. It then matters that their shares are equal, and that each waits
+    for its first weights and for inputs that other cores wrote.
+    """
+    return workload.threads > FEW_THREADS
+
+
 def fetch(workload: Workload, elements: float, footprint: float) -> float:
     """Return the time to read `elements`, if `footprint` elements are touched between one use of them and the next.
 
@@ -67,15 +76,15 @@ def with_first_fetch(workload: Workload, cycles: float, weights: float, blocks: 
     Each thread meets the weights in its first block, and only that block's work can hide the wait.
     """
     readers = min(blocks, workload.threads)
-    first_blocks = cycles / blocks * (readers if workload.threads > FEW_THREADS else 1)
+    first_blocks = cycles / blocks * (readers if has_many_threads(workload) else 1)
     waiting = first_fetch(workload, weights, readers)
     hidden = fitted.PREFETCHED_WEIGHTS_HIDDEN if prefetch else fitted.WEIGHTS_HIDDEN
     return cycles - first_blocks + overlapped(first_blocks, waiting, hidden)
 
 
 def on_many_threads(workload: Workload) -> list[bool]:
-    """Return the choices of a knob from which one or two threads gain nothing."""
-    return [False, True] if workload.threads > FEW_THREADS else [False]
+    """Return the choices of a knob that is on or off, and that can gain only on many threads."""
+    return [False, True] if has_many_threads(workload) else [False]
 
 
 def barrier(threads: int, pool: int) -> float:
@@ -107,7 +116,7 @@ def on_threads(workload: Workload, cycles: float, items: int, fill: float = 1) -
         return cycles
     turns: float = ceil_div(items, threads)
     overhead = fitted.THREAD_IMBALANCE
-    if workload.threads > FEW_THREADS:
+    if has_many_threads(workload):
         if workload.origin:  # runs of other sizes have a few more or fewer items, and wait for half of one on average
             turns = max(items / threads + 0.5, 1) if items > threads else turns
         turns += 1 / fill - 1

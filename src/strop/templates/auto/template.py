@@ -44,7 +44,7 @@ from strop.templates.auto.tiling import (
 )
 from strop.templates.operands import Operands
 from strop.templates.quantized_epilogue import TOGETHER
-from strop.templates.register_tile import RegisterTile, block_sizes, register_tiles
+from strop.templates.register_tile import RegisterTile, block_sizes, narrowest_first, register_tiles
 from strop.templates.template import Template, Workload, knob
 
 _USUAL_THREADS = 4  # for which the other nests are tiled, since code may not depend on the real number
@@ -152,7 +152,7 @@ def _tiles(workload: Workload) -> list[RegisterTile]:
     tiles = {tile for roles in _all_roles(workload) for tile in _tiles_for(roles, workload.target)}
     if not tiles:
         return [*(RegisterTile(1, vectors) for vectors in (1, 2, 4)), *_square_tiles(workload)]
-    return sorted(tiles, key=lambda tile: (tile.vectors, tile.rows))
+    return narrowest_first(tiles)
 
 
 def _reduces_rows_of_two_threads(workload: Workload) -> bool:
@@ -210,7 +210,7 @@ def _splits(workload: Workload) -> list[int]:
 
 
 def _split_all(workload: Workload) -> list[bool]:
-    if workload.threads <= cost.FEW_THREADS or isinstance(workload.task.op, Procedure):
+    if not cost.has_many_threads(workload) or isinstance(workload.task.op, Procedure):
         return [False]
     kernels = (_flattened(workload, stores) for stores in _stores(workload))
     has_others = any(kernel.main and len(reductions_like(kernel.main, kernel.body)) > 1 for kernel in kernels)

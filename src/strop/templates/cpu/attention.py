@@ -37,9 +37,9 @@ from strop.templates.register_tile import (
     Panels,
     RegisterTile,
     Sums,
-    narrower_tiles,
     product_cycles,
     register_tiles,
+    tiles_for_threads,
 )
 from strop.templates.template import Template, Workload, knob
 from strop.templates.vectors import LONGEST_SUM, SIDE_BY_SIDE, joined, parts, transposed
@@ -72,8 +72,7 @@ def usual_visible_keys(workload: Workload, block: int) -> int:
 
 def score_tiles(workload: Workload) -> list[RegisterTile]:
     size = head_size(workload.variant)
-    tiles = narrower_tiles if workload.threads > cost.FEW_THREADS else register_tiles
-    return tiles(workload.target, size.keys, size.queries, workload.dot)
+    return tiles_for_threads(workload, size.keys, size.queries)
 
 
 def value_tiles(workload: Workload) -> list[RegisterTile]:

@@ -190,7 +190,7 @@ class CellTiling:
         fill = self.conv.pixels * self.slices.count / (self.items * largest_item)
         cycles = cost.on_threads(workload, cycles, self.items, fill)
         has_patches = self.items > self.planes * self.blocks
-        if workload.threads > cost.FEW_THREADS and self.variant.output.has_totals and has_patches:
+        if cost.has_many_threads(workload) and self.variant.output.has_totals and has_patches:
             cycles += cost.barrier(cost.FEW_THREADS, workload.threads)  # one more stage adds up their totals
         return cycles
 
@@ -229,7 +229,7 @@ class CellTiling:
         element = workload.element_bytes
         moved = (self.variant.inputs[0].type.nbytes + self.variant.output.type.nbytes) / element
         streaming = cost.fetch(workload, moved, moved)
-        if workload.threads > cost.FEW_THREADS:  # other cores hold the tensors
+        if cost.has_many_threads(workload):  # other cores hold the tensors
             streaming = max(streaming, element * moved * fitted.L3_BYTE)
         if self.blocks > 1:  # short pieces defeat the prefetcher
             streaming *= 1 + fitted.SLIDING_JUMP / self.channels

@@ -12,7 +12,7 @@ _LONG_ROW = 32_768  # elements; a shorter row takes less time than the barriers 
 
 def has_few_rows(workload: Workload) -> bool:
     """Return whether there are fewer long rows to normalise than many threads. `Rows` never splits a row."""
-    if workload.threads <= cost.FEW_THREADS or not Rows.applies(workload.variant):
+    if not cost.has_many_threads(workload) or not Rows.applies(workload.variant):
         return False
     rows = row_count(workload.variant)
     return rows < workload.threads and workload.task.output.size >= rows * _LONG_ROW

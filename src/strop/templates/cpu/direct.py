@@ -41,8 +41,9 @@ from strop.templates.register_tile import (
     block_sizes,
     halved_panels,
     input_offset,
-    narrower_tiles,
+    narrowest_first,
     register_tiles,
+    tiles_for_threads,
 )
 from strop.templates.template import Template, Workload, knob
 
@@ -62,15 +63,14 @@ def _product(variant: Variant, target: Target) -> Correlation:
 
 def _tiles(workload: Workload) -> list[RegisterTile]:
     conv = _product(workload.variant, workload.target)
-    tiles_for = narrower_tiles if workload.threads > cost.FEW_THREADS else register_tiles
-    tiles = tiles_for(workload.target, conv.pixels, conv.filters, workload.dot)
+    tiles = tiles_for_threads(workload, conv.pixels, conv.filters)
     if _has_short_steps(workload):
         tiles += register_tiles(workload.target, conv.pixel_shape[-1], conv.filters, workload.dot)
     if any(_halves(workload)):
         vectors = ceil_div(HALVES * conv.filters, workload.target.lanes)
         halved = register_tiles(workload.target, conv.pixels, HALVES * conv.filters, workload.dot)
         tiles += [tile for tile in halved if vectors % tile.vectors == 0]
-    return sorted(set(tiles), key=lambda tile: (tile.vectors, tile.rows))
+    return narrowest_first(tiles)
 
 
 def _blocks(workload: Workload) -> list[int]:

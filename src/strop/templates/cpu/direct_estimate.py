@@ -70,7 +70,7 @@ class DirectEstimate:
         cycles = self._with_first_fetch(cycles)
         cycles = self._on_threads(cycles)
         if stretches:
-            if 1 < workload.threads <= cost.FEW_THREADS:
+            if workload.threads > 1 and not cost.has_many_threads(workload):
                 items = max(self.blocks.count * self.panels, workload.threads)
                 cycles *= 1 + fitted.UNEVEN_CORES * workload.threads / items
             return cycles + (copy_cycles(workload, copied_dtype(workload.dot)) if stretches.is_copied else 0)
@@ -84,7 +84,7 @@ class DirectEstimate:
         """Nothing prefetches a thread's first panel, and the panel after its last is another thread's."""
         workload = self.workload
         blocks = self.blocks
-        if workload.threads <= cost.FEW_THREADS:
+        if not cost.has_many_threads(workload):
             # A single pixel reads the weights in one stream, which such a processor prefetches best by itself.
             is_streamed = blocks.extent == 1 and workload.target.needs_one_stream
             return cost.with_first_fetch(workload, cycles, self.weights, blocks.count, self.prefetch or is_streamed)
@@ -106,7 +106,7 @@ class DirectEstimate:
             cycles += items * (fitted.WORK_ITEM + fitted.TILE_ITEM)
         columns = round_up(conv.filters, self.lanes)
         width = min(self.tile.vectors * self.lanes, columns)
-        if workload.threads <= cost.FEW_THREADS:
+        if not cost.has_many_threads(workload):
             if conv.matrices == 1 and not self.stretches:  # bytes have a term of their own for uneven threads
                 cycles *= uneven_panels(workload, blocks, columns, width)
             return cost.on_threads(workload, cycles, items)

@@ -22,10 +22,9 @@ from strop.templates.register_tile import (
     Panels,
     RegisterTile,
     block_sizes,
-    narrower_tiles,
     product_cycles,
     product_traits,
-    register_tiles,
+    tiles_for_threads,
 )
 from strop.templates.rounding import MOST_DEPTH, ROUNDED_PRECISIONS, Rounding, rounding_of, row_cycles, scaling_cycles
 from strop.templates.template import Template, Workload, knob
@@ -39,8 +38,7 @@ _ROWS_FOR_SLABS = 24  # fewer hardly read a panel twice
 
 def _tiles(workload: Workload) -> list[RegisterTile]:
     product = batched_product(workload.task)
-    tiles = narrower_tiles if workload.threads > cost.FEW_THREADS else register_tiles
-    return tiles(workload.target, product.rows, product.columns, workload.dot)
+    return tiles_for_threads(workload, product.rows, product.columns)
 
 
 def _blocks(workload: Workload) -> list[int]:
@@ -53,7 +51,7 @@ def _slabs(workload: Workload) -> list[int]:
     if has_zero_point(workload.variant) or _is_scaled(workload.variant) or product.rows < _ROWS_FOR_SLABS:
         return [0]
     slabs = [2048, 1024] if product.depth >= _DEEP else []
-    if workload.threads > cost.FEW_THREADS:
+    if cost.has_many_threads(workload):
         slabs += [slab for slab in (256, 128) if 2 * slab <= product.depth]
     return [0, *slabs]
 
@@ -81,7 +79,7 @@ def _by_tile(workload: Workload) -> list[bool]:
 
 def _parts(workload: Workload) -> list[int]:
     """With a fixed number of rows, `block` alone can give any of these."""
-    if workload.threads <= cost.FEW_THREADS or not _has_open_rows(workload):
+    if not cost.has_many_threads(workload) or not _has_open_rows(workload):
         return [1]
     return [parts for parts in (1, 2, 3, 4, 8) if workload.threads % parts == 0]
 
@@ -118,7 +116,7 @@ def _in_codes(workload: Workload, floats: int) -> int:
 
 def _has_far_activations(workload: Workload) -> bool:
     """Whether they outgrow a core's own cache or, with many threads, mostly lie in those of other cores."""
-    return workload.threads > cost.FEW_THREADS or activation_bytes(workload.variant) > workload.target.l2_bytes / 2
+    return cost.has_many_threads(workload) or activation_bytes(workload.variant) > workload.target.l2_bytes / 2
 
 
 @dataclass(frozen=True)
@@ -251,7 +249,7 @@ class TiledMatMul(Template):
         if self.next_rows:
             cycles *= 1 + fitted.PREFETCH_OVERHEAD
         if self.near:  # many threads have a few tiles each even in a large product, which needs all of the next panel
-            gains = workload.target.needs_one_stream and workload.threads <= cost.FEW_THREADS
+            gains = workload.target.needs_one_stream and not cost.has_many_threads(workload)
             cycles *= 1 - fitted.NEAR_PREFETCH if gains else 1 + fitted.NEAR_PREFETCH
         rereading = self._reread_cycles(workload, product, blocks, panels, weights)
         cycles = cost.overlapped(cycles, rereading, fitted.REREAD_HIDDEN)
@@ -277,7 +275,7 @@ class TiledMatMul(Template):
 
     def _cold_start_cycles(self, workload: Workload, product: BatchedProduct, blocks: Blocks, panels: int) -> float:
         """Return the time that many threads wait, in all, for their first panel and for rows that others wrote."""
-        if workload.threads <= cost.FEW_THREADS:
+        if not cost.has_many_threads(workload):
             return 0
         by_tile = self._is_by_tile(workload.variant)
         matrices = prod(product.batch_shape)

@@ -20,7 +20,7 @@ _VECTOR_CYCLES = 2
 
 
 def _blocks(workload: Workload) -> list[int]:
-    return [_ITEM_ELEMENTS // 8, _ITEM_ELEMENTS] if workload.threads > cost.FEW_THREADS else [_ITEM_ELEMENTS]
+    return [_ITEM_ELEMENTS // 8, _ITEM_ELEMENTS] if cost.has_many_threads(workload) else [_ITEM_ELEMENTS]
 
 
 @dataclass(frozen=True)

@@ -30,10 +30,10 @@ from strop.templates.register_tile import (
     RegisterTile,
     Sums,
     block_sizes,
-    narrower_tiles,
+    narrowest_first,
     product_cycles,
     product_traits,
-    register_tiles,
+    tiles_for_threads,
 )
 from strop.templates.rounding import (
     MOST_DEPTH,
@@ -64,9 +64,7 @@ def _tiles(workload: Workload) -> list[RegisterTile]:
     conv = correlation(workload.task)
     _, *image = conv.pixel_shape
     lines = [conv.pixels] if _scales_each_pixel(workload.variant) else [prod(image), image[-1]]
-    tiles_for = narrower_tiles if workload.threads > cost.FEW_THREADS else register_tiles
-    tiles = {tile for line in lines for tile in tiles_for(workload.target, line, conv.filters, workload.dot)}
-    return sorted(tiles, key=lambda tile: (tile.vectors, tile.rows))
+    return narrowest_first(tile for line in lines for tile in tiles_for_threads(workload, line, conv.filters))
 
 
 def _blocks(workload: Workload) -> list[int]:
@@ -249,7 +247,7 @@ class RoundedConv(Template):
         blocks = cut.blocks * conv.groups
         threads = min(workload.threads, cut.blocks * panels)
         cycles += (blocks + threads - gcd(blocks, threads)) * cut.rounding
-        if workload.threads > cost.FEW_THREADS:  # it reads them from the caches of other cores
+        if cost.has_many_threads(workload):  # it reads them from the caches of other cores
             block_bytes = FLOAT32.bytes * cut.inputs * conv.channels
             cycles += (blocks + threads - gcd(blocks, threads)) * block_bytes * fitted.FOREIGN_ROW_BYTE
             cycles += weights * workload.element_bytes * min(cut.blocks, threads) * fitted.THREAD_WEIGHT_BYTE

@@ -136,7 +136,7 @@ class Rows(Template):
         if self.prefetch:
             one_row *= 1 + fitted.PREFETCH_OVERHEAD
             # Each of many threads has so few rows that it would mostly prefetch those of its neighbour.
-            sharers = workload.threads if workload.threads > cost.FEW_THREADS else 1
+            sharers = workload.threads if cost.has_many_threads(workload) else 1
             if workload.target.has_far_cache and _streams_through_cache(workload, sharers):
                 hidden += fitted.PREFETCHED_ROWS_HIDDEN
         cycles = cost.overlapped(rows * one_row, cost.fetch(workload, 2 * size, 2 * size), hidden)

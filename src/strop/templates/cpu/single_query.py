@@ -51,7 +51,7 @@ def key_items_knob() -> Any:
 def _key_items(workload: Workload) -> list[int]:
     variant, _ = workload.origin or (workload.variant, ())
     may_split = isinstance(variant.task.op, Attention) and maybe(_has_few_queries(variant, workload.target) > 0)
-    if workload.threads <= cost.FEW_THREADS or not may_split:
+    if not cost.has_many_threads(workload) or not may_split:
         return [0]
     return [0, workload.threads // 2, workload.threads]
 
@@ -94,7 +94,7 @@ class SingleQuery(Template):
         one_group = group * (one_head + parts * fitted.WORK_ITEM) + cost.fetch(workload, elements, elements)
         groups = prod(task.output.shape[:-1]) // group
         cycles = cost.on_threads(workload, groups * one_group, groups * parts)
-        if workload.threads > cost.FEW_THREADS:  # one thread joins the parts, while all the others wait
+        if cost.has_many_threads(workload):  # one thread joins the parts, while all the others wait
             cycles += (
                 min(groups, _JOINED_TOGETHER) * group * parts * (fitted.JOINED_PART + cost.exchange(workload, columns))
             )

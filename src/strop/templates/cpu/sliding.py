@@ -100,7 +100,7 @@ def _channel_blocks(workload: Workload) -> list[int]:
     channels = workload.task.output.shape[CHANNEL]
     lanes = vector_lanes(workload.variant, workload.target)
     sizes = {size for size in (16, 32, 64, 128, 256) if lanes <= size < channels}
-    if workload.threads > cost.FEW_THREADS:
+    if cost.has_many_threads(workload):
         sizes |= {round_up(size, lanes) for size in block_sizes(channels, least=lanes, most=channels - lanes)}
     return sorted({size for size in sizes if size < channels} | {channels})
 
@@ -212,7 +212,7 @@ class Sliding(Template, ABC):
     def _prefetches_far_rows(self, workload: Workload) -> bool:
         """Whether prefetching gains. A small input is still in the cache of the core that wrote it."""
         is_small = workload.task.inputs[0].nbytes <= workload.target.l2_bytes * (1 - fitted.CACHE_MARGIN)
-        return self.downward and (workload.threads > cost.FEW_THREADS or not is_small)
+        return self.downward and (cost.has_many_threads(workload) or not is_small)
 
     def _weight_cycles(self, workload: Workload) -> float:
         """Return the wait for the weights, when they are first read. Nothing prefetches those of the first block."""
@@ -268,14 +268,14 @@ class Sliding(Template, ABC):
         else:
             held = window_rows * row_size * (channels_a_pass if self.band > 1 else channels)
             rereading = cost.fetch(workload, rereads, held)
-            if not rereading and workload.threads <= cost.FEW_THREADS:  # rows that bands share were away for longer
+            if not rereading and not cost.has_many_threads(workload):  # rows that bands share were away for longer
                 bands = ceil_div(prod(task.output.shape[2:-1]), self.band)
                 shared = rereads / self.band * (1 - 1 / bands)
                 rereading = cost.fetch(workload, shared, window_rows * row_size * channels)
 
         moved = inputs + task.output.size * scale
         streaming = cost.fetch(workload, moved, moved)
-        if workload.threads > cost.FEW_THREADS:  # other cores hold the tensors, and the rows that two threads share
+        if cost.has_many_threads(workload):  # other cores hold the tensors, and the rows that two threads share
             thread_rows = max(self.band, prod(task.output.shape[2:-1]) * task.output.shape[0] / workload.threads)
             streaming = max(streaming, workload.element_bytes * (moved + rereads / thread_rows) * fitted.L3_BYTE)
         if channels_a_pass < channels:  # short pieces defeat the prefetcher

@@ -26,7 +26,7 @@ from strop.templates.cpu.winograd_prefetches import NextTiles, image_bytes, pref
 from strop.templates.cpu.winograd_rounded import RoundedWinogradByPoint, RoundedWinogradKernel
 from strop.templates.cpu.winograd_tiling import TiledAxis, winograd_tiling
 from strop.templates.operands import Operands
-from strop.templates.register_tile import Blocks, RegisterTile, narrower_tiles, product_traits, register_tiles
+from strop.templates.register_tile import Blocks, RegisterTile, product_traits, tiles_for_threads
 from strop.templates.rounding import MOST_DEPTH, ROUNDED_PRECISIONS
 from strop.templates.template import Template, Workload, knob
 
@@ -71,16 +71,13 @@ def _most_tiles(workload: Workload) -> int:
 
 
 def _tiles(workload: Workload) -> list[RegisterTile]:
-    filters = correlation(workload.task).filters
-    if workload.threads <= cost.FEW_THREADS:
-        return register_tiles(workload.target, _most_tiles(workload), filters, workload.dot)
-    return narrower_tiles(workload.target, _most_tiles(workload), filters, workload.dot)
+    return tiles_for_threads(workload, _most_tiles(workload), correlation(workload.task).filters)
 
 
 def _blocks(workload: Workload) -> list[int]:
     """A narrow product is so quick that it waits for a panel which only the smallest block uses."""
     blocks = tile_blocks(_most_tiles(workload))
-    if workload.threads > cost.FEW_THREADS:  # these give each thread two blocks, one, or half of one
+    if cost.has_many_threads(workload):  # these give each thread two blocks, one, or half of one
         tile_counts = {winograd_tiling(workload.task, size).tiles for size in _sizes(workload)}
         counts = (2 * workload.threads, workload.threads, workload.threads // 2)
         even = {ceil_div(tiles, count) for tiles in tile_counts for count in counts}
@@ -100,7 +97,7 @@ def _borders(workload: Workload) -> list[str]:
 def _images(workload: Workload) -> list[bool]:
     """In a narrow precision, `prefetch` decides this too. On many threads, the next block is mostly another's."""
     cache_bytes = workload.target.l2_bytes
-    if image_bytes(workload.variant) <= cache_bytes or workload.task.precision or workload.threads > cost.FEW_THREADS:
+    if image_bytes(workload.variant) <= cache_bytes or workload.task.precision or cost.has_many_threads(workload):
         return [False]
     # Beside small weights it gains inside a model. A trial could not see that, since it finds its images in a cache.
     tilings = (winograd_tiling(workload.task, size) for size in _sizes(workload))
@@ -181,7 +178,7 @@ class Winograd(Template):
         return prefetches_images(variant, target, tiling, Blocks(tiling.tiles, self.tile.rows, self.block))
 
     def _forms(self, workload: Workload) -> list[Template]:
-        if workload.threads <= cost.FEW_THREADS:
+        if not cost.has_many_threads(workload):
             return [self]
         forms = [replace(self, shared=shared, by_point=False) for shared in (False, True)]
         return [*forms, replace(forms[0], block=_blocks(workload.usual)[0])]  # which may give each thread one tile

@@ -50,7 +50,7 @@ class WinogradEstimate:
         input_cycles = _copied_input_cycles if self.copies else _input_transform_cycles
         first_part = input_cycles(workload, tiling, held_inputs)
         second_part = self._multiply_cycles() + _output_transform_cycles(workload, tiling, self.block_scratch)
-        if workload.threads > cost.FEW_THREADS:
+        if cost.has_many_threads(workload):
             second_part += self.panels * tiling.tiles * tiling.points * fitted.WINOGRAD_PANEL_POINT
             second_part += self._cold_start_cycles()
 
@@ -65,7 +65,7 @@ class WinogradEstimate:
         workload = self.workload
         blocks = self.blocks
         items = blocks.count * self.tiling.conv.groups
-        if workload.threads > cost.FEW_THREADS:
+        if cost.has_many_threads(workload):
             return cost.on_threads(workload, cycles, items, fill)
         if blocks.count <= workload.threads:  # all wait for the thread that has the largest block
             cycles *= blocks.most_rows * blocks.count / self.tiling.tiles
@@ -78,7 +78,7 @@ class WinogradEstimate:
         if self.panels > 1:
             fill *= conv.matrices * round_up(conv.filters, workload.target.lanes) / (self.panels * self.width)
         exchanging = cost.exchange(workload, conv.groups * tiling.tiles * tiling.points * tiling.depth)
-        if workload.threads > cost.FEW_THREADS:  # the lines that a thread writes were last read by others
+        if cost.has_many_threads(workload):  # the lines that a thread writes were last read by others
             first_part += exchanging
         first_stage = cost.on_threads(workload, first_part, tiling.tiles * conv.groups)
         return first_stage + cost.on_threads(workload, second_part + exchanging, self.blocks.count * self.panels, fill)
@@ -136,7 +136,7 @@ class WinogradEstimate:
         cache_size = workload.target.l2_bytes / workload.element_bytes
         is_hidden = self.prefetches_images
         if not workload.task.precision:
-            if workload.threads > cost.FEW_THREADS:  # no form of it prefetches them there
+            if cost.has_many_threads(workload):  # no form of it prefetches them there
                 return cycles
             if self.prefetches_images:
                 cycles *= 1 + fitted.PREFETCH_OVERHEAD

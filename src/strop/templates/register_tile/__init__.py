@@ -27,7 +27,14 @@ Wherever `dot` is left out, it is the target's instruction for float32.
 """
 
 from strop.templates.register_tile.blocks import Blocks, block_sizes
-from strop.templates.register_tile.choice import ENOUGH_ROWS, RegisterTile, holds_inputs, narrower_tiles, register_tiles
+from strop.templates.register_tile.choice import (
+    ENOUGH_ROWS,
+    RegisterTile,
+    holds_inputs,
+    narrowest_first,
+    register_tiles,
+    tiles_for_threads,
+)
 from strop.templates.register_tile.estimate import product_cycles, product_traits, tile_counts, uneven_panels
 from strop.templates.register_tile.halves import HALVES, HalvedSums, halved_panels
 from strop.templates.register_tile.panels import Panels, input_offset, line_elements, stacked_matrices
@@ -50,12 +57,13 @@ __all__ = [
     "holds_inputs",
     "input_offset",
     "line_elements",
-    "narrower_tiles",
+    "narrowest_first",
     "prefetch_streams",
     "product_cycles",
     "product_traits",
     "register_tiles",
     "stacked_matrices",
     "tile_counts",
+    "tiles_for_threads",
     "uneven_panels",
 ]

@@ -1,11 +1,14 @@
 """Which register tiles fit a target, and are worth trying."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from strop.ir.dtypes import FLOAT32
 from strop.ir.loops import ceil_div
 from strop.targets import Target
 from strop.targets.dots import Dot
+from strop.templates.cost import has_many_threads
+from strop.templates.template import Workload
 
 _MOST_ROWS = 14
 _MOST_VECTORS = 8
@@ -40,12 +43,23 @@ def holds_inputs(target: Target, rows: int, vectors: int, dot: Dot | None = None
     return dot.by_lane and rows <= _most_rows(target, dot, vectors)
 
 
-def narrower_tiles(target: Target, rows: int, columns: int, dot: Dot | None = None) -> list[RegisterTile]:
-    """Like `register_tiles`, with tiles of few vectors too. Those load more, but cut a product into more work items."""
-    lanes = target.lanes_of((dot or target.dot(FLOAT32)).accumulator)
+def tiles_for_threads(workload: Workload, rows: int, columns: int) -> list[RegisterTile]:
+    """Return the `register_tiles` of a product, and for many threads also tiles of few vectors.
+
+    A narrow tile loads more, but cuts the product into more work items.
+    """
+    target = workload.target
+    dot = workload.dot
+    if not has_many_threads(workload):
+        return register_tiles(target, rows, columns, dot)
+    lanes = target.lanes_of(dot.accumulator)
     widths = (lanes, 2 * lanes, 4 * lanes, columns)
-    tiles = {tile for width in widths for tile in register_tiles(target, rows, min(width, columns), dot)}
-    return sorted(tiles, key=lambda tile: (tile.vectors, tile.rows))
+    return narrowest_first(tile for width in widths for tile in register_tiles(target, rows, min(width, columns), dot))
+
+
+def narrowest_first(tiles: Iterable[RegisterTile]) -> list[RegisterTile]:
+    """Return the distinct tiles as a knob's choices, in which neighbours behave alike."""
+    return sorted(set(tiles), key=lambda tile: (tile.vectors, tile.rows))
 
 
 def register_tiles(target: Target, rows: int, columns: int, dot: Dot | None = None) -> list[RegisterTile]:

@@ -73,7 +73,7 @@ class Estimate:
         cycles = cost.overlapped(cycles, reading, fitted.PREFETCHED_WEIGHTS_HIDDEN)
         fill = 1 if tiling.by_tile else rows / (blocks.count * blocks.largest)
         cycles = cost.on_threads(workload, cycles, items, fill)
-        if workload.threads > cost.FEW_THREADS:
+        if cost.has_many_threads(workload):
             cycles += blocks.largest * self._steps * self._dot.left.bytes * fitted.FOREIGN_ROW_BYTE
         elif blocks.count < workload.threads:  # a thread then reads rows that others have written
             cycles += cost.exchange(workload, rows * (self._steps * size + self._op.columns) / blocks.count)

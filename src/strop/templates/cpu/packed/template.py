@@ -44,7 +44,7 @@ def _tiles(workload: Workload) -> list[RegisterTile]:
 def _parts(workload: Workload) -> list[int]:
     """A few threads do best with rows of their own. Many would each read all the weights for only a few rows."""
     divisors = [parts for parts in (2, 3, 4) if workload.threads % parts == 0]
-    return [1, *divisors] if workload.threads > cost.FEW_THREADS else divisors or [1]
+    return [1, *divisors] if cost.has_many_threads(workload) else divisors or [1]
 
 
 def _slabs(workload: Workload) -> list[int]:

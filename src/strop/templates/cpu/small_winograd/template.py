@@ -127,7 +127,7 @@ class SmallWinograd(Template):
         if not self.shared:
             preparing = first_stage + cost.exchange(workload, x.type.size)
             return cost.on_threads(workload, readers * preparing + second_stage, conv.images * panels)
-        if workload.threads > cost.FEW_THREADS:  # they all read the same lines, so each waits for only a part
+        if cost.has_many_threads(workload):  # they all read the same lines, so each waits for only a part
             second_stage += readers * inputs * workload.element_bytes * fitted.FOREIGN_ROW_BYTE
         else:
             first_stage += cost.exchange(workload, inputs)  # the lines that a thread writes were last read by others
