@@ -34,7 +34,7 @@ INTERNAL = {
     "StoredPlan": {"error_limit", "generator", "kernels", "layouts", "pipeline", "structure"},
     "Template": {"essence", "expected_cycles", "is_within", "lower"},
     "Tolerance": {"allows_default", "error", "is_usual", "largest_error", "measure", "of", "overall"},
-    "Workload": {"checked", "checked_points", "origin", "point", "weighted", "weights"},
+    "Workload": {"checked", "checked_points", "kernel_variant", "origin", "point", "weighted", "weights"},
 }
 # Classes that only Strop's functions create, so their constructors are not shown.
 NOT_CONSTRUCTED = {"CompiledOperator", "Element", "KernelBuilder", "Model", "Operands", "Operator", "Representation"}

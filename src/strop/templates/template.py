@@ -87,6 +87,11 @@ class Workload:
         return replace(self.at(values), origin=(self.variant, values)) if self.variant.is_open else self
 
     @property
+    def kernel_variant(self) -> Variant:
+        """The variant for which code is generated. At one of the `points`, that is the one with open sizes."""
+        return self.origin[0] if self.origin else self.variant
+
+    @property
     def sizes(self) -> list[SymbolValues]:
         """The symbols' values at each of the `points`."""
         return [values for values, _ in self.expected] or [()]

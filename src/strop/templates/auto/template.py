@@ -56,7 +56,7 @@ _PROCEDURE_OPERATION = 2.0  # cycles; a procedure has one schedule, so this rank
 
 def _flattened(workload: Workload, stores: bool, parts: int = 1, splits_all: bool = False) -> FlatKernel:
     """Return the kernel that `emit` will write. Its sizes may be open, though the workload's are not."""
-    return flatten(workload.origin[0] if workload.origin else workload.variant, stores, parts, splits_all=splits_all)
+    return flatten(workload.kernel_variant, stores, parts, splits_all=splits_all)
 
 
 def _sizes(workload: Workload) -> SymbolValues:

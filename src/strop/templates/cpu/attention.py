@@ -64,7 +64,7 @@ def skips_keys(variant: Variant) -> bool:
 def usual_visible_keys(workload: Workload, block: int) -> int:
     """Return how many keys a block of that many queries is expected to multiply."""
     size = head_size(workload.variant)
-    variant, _ = workload.origin or (workload.variant, ())
+    variant = workload.kernel_variant
     if skips_keys(variant) and hides_keys_by_query(variant):  # such a mask is most often causal
         return max(size.keys - (size.queries - block) // 2, ceil_div(size.keys, 2))
     return size.keys

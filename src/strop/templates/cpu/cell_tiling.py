@@ -45,7 +45,7 @@ def cell_choices(workload: Workload) -> dict[str, Sequence[Hashable]]:
     conv = correlation(workload.task)
     dot = _lane_dot(workload.variant, workload.target)
     *_, rows, columns = (axis.outputs for axis in image_axes(conv))
-    *_, open_rows, open_columns = image_axes(correlation(workload.origin[0].task) if workload.origin else conv)
+    *_, open_rows, open_columns = image_axes(correlation(workload.kernel_variant.task))
 
     vectors = _slices(workload.variant, workload.target).vectors
     step = max(SIDE_BY_SIDE // vectors, dot.products)  # the shifts repeat after so many outputs
@@ -196,7 +196,7 @@ class CellTiling:
 
     def _runs_in_row(self, workload: Workload) -> list[tuple[int, int]]:
         """Return each length of run, and how many have it."""
-        if workload.origin is None or not is_open(workload.origin[0].output.shape[-1]):
+        if not is_open(workload.kernel_variant.output.shape[-1]):
             return _cut(self.columns, self.run)
         runs = []
         rest = self.columns

@@ -85,7 +85,7 @@ def _parts(workload: Workload) -> list[int]:
 
 
 def _has_open_rows(workload: Workload) -> bool:
-    return workload.origin is not None and is_open(batched_product(workload.origin[0].task).rows)
+    return is_open(batched_product(workload.kernel_variant.task).rows)
 
 
 def _depth(variant: Variant) -> int:

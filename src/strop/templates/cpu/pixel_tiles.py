@@ -97,10 +97,7 @@ class TilesInRows(PixelTiles):
 
 def divides_by_open_sizes(workload: Workload) -> bool:
     """Whether a pixel's position takes slow divisions. A pointwise convolution needs none, nor does a single row."""
-    if not workload.origin:
-        return False
-    variant, _ = workload.origin
-    conv = correlation(variant.task)
+    conv = correlation(workload.kernel_variant.task)
     long_axes = [size for size in conv.pixel_shape if size != 1]
     return not conv.is_pointwise and any(map(is_open, long_axes[1:]))
 

@@ -46,7 +46,7 @@ _LARGE_COUNTS = (24, 32, 48, 64)  # the same, where there are so many threads
 def _batch_for_knobs(workload: Workload) -> int:
     """An open batch counts as a large one, since tall tiles and many parts cost a small one nothing."""
     batch = workload.task.output.shape[2]
-    is_open_batch = workload.origin is not None and is_open(workload.origin[0].output.shape[2])
+    is_open_batch = is_open(workload.kernel_variant.output.shape[2])
     return max(batch, ENOUGH_ROWS if is_open_batch else 1)
 
 

@@ -158,7 +158,7 @@ class RoundedAttention(Template):
         lanes = target.lanes
         dot = workload.dot
         size = head_size(workload.variant)
-        variant, _ = workload.origin or (workload.variant, ())
+        variant = workload.kernel_variant
         score_tile = self.score_tile
         is_masked = is_open(head_size(variant).queries) and queries < score_tile.vectors * lanes
         if is_masked or queries <= lanes:

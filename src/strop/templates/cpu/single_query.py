@@ -49,7 +49,7 @@ def key_items_knob() -> Any:
 
 
 def _key_items(workload: Workload) -> list[int]:
-    variant, _ = workload.origin or (workload.variant, ())
+    variant = workload.kernel_variant
     may_split = isinstance(variant.task.op, Attention) and maybe(_has_few_queries(variant, workload.target) > 0)
     if not cost.has_many_threads(workload) or not may_split:
         return [0]
@@ -126,10 +126,8 @@ def unless_few_queries(k: KernelBuilder, io: Operands, visible: VisibleKeys, key
 
 def takes_single_queries(workload: Workload) -> bool:
     """Whether `unless_few_queries` runs `SingleQuery` at one point of an open workload."""
-    if workload.origin is None:
-        return False
-    variant, _ = workload.origin
-    return is_open(variant.output.shape[-2]) and workload.task.output.shape[-2] <= _most_queries(workload.target)
+    has_open_queries = is_open(workload.kernel_variant.output.shape[-2])
+    return has_open_queries and workload.task.output.shape[-2] <= _most_queries(workload.target)
 
 
 def _group_size(variant: Variant) -> int:

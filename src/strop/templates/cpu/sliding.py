@@ -57,7 +57,7 @@ _FEW_PIXELS = 1024  # in a larger image, each weight is used so often that the w
 
 
 def _has_open_width(workload: Workload) -> bool:
-    return workload.origin is not None and is_open(workload.origin[0].output.shape[-1])
+    return is_open(workload.kernel_variant.output.shape[-1])
 
 
 def _runs(workload: Workload) -> list[int]:

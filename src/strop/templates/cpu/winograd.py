@@ -184,7 +184,7 @@ class Winograd(Template):
         return [*forms, replace(forms[0], block=_blocks(workload.usual)[0])]  # which may give each thread one tile
 
     def code_key(self, workload: Workload) -> Hashable:
-        variant = workload.origin[0] if workload.origin else workload.variant
+        variant = workload.kernel_variant
         border = self.border if self._copies(variant) else "check"
         images = self.images and not variant.task.precision and self._prefetches_images(variant, workload.target)
         return replace(self, shared=self.shared or self.by_point, border=border, images=images)
