@@ -17,7 +17,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, overload
 
 from msgspec import Struct
 from numpy.typing import NDArray
@@ -318,7 +318,11 @@ def axis_order(strides: Sequence[int]) -> Shape:
     return tuple(sorted(range(len(strides)), key=key))
 
 
-def ceil_div(amount: int, divisor: int) -> int:
+@overload
+def ceil_div(amount: int, divisor: int) -> int: ...
+@overload
+def ceil_div(amount: Expr, divisor: int) -> Expr: ...
+def ceil_div(amount: Index, divisor: int) -> Index:
     return (amount + divisor - 1) // divisor
 
 

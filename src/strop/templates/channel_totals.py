@@ -70,7 +70,7 @@ class ChannelTotals:
         short = INT16 if corner.dtype.is_signed else UINT16
         together = _SHORT_SUM // min(self._columns, bounds(columns)[1])
         totals = [k.register(with_lanes(constant(0, INT32), lanes)) for _, lanes in vectors]
-        for group in k.loop((rows + together - 1) // together, name="rows"):
+        for group in k.loop(ceil_div(rows, together), name="rows"):
             sums = [k.register(with_lanes(constant(0, short), lanes)) for _, lanes in vectors]
             for row in k.loop(minimum((group + 1) * together, rows), group * together, "row"):
                 for span in k.tiles(columns, SIDE_BY_SIDE, name="column", tails=[1]):

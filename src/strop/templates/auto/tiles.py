@@ -252,7 +252,7 @@ class _TileEmitter:
         elif suits_masks((access.load.offset for access in self.roles.accesses), axis):
             whole = k.let(constant(length) // width * width, "whole")
             yield from k.tiles(constant(length) // width * width, size, name="step", tails=[width])
-            for vector in k.loop((length - whole + lanes - 1) // lanes, name="step"):
+            for vector in k.loop(ceil_div(length - whole, lanes), name="step"):
                 start = whole + vector * lanes
                 yield MaskedSpan(start, lanes, k.let(length - start, "active"))
         else:

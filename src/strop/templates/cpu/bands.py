@@ -101,7 +101,7 @@ class Bands:
         """Loop over the tiles of a line. Yield the number of each, and its pixels. A short line has single pixels."""
         is_short = count < self.tile if has_open_sizes(self.conv.axes) else FALSE
         with k.when(~is_short):
-            for number in k.loop((count + self.tile - 1) // self.tile, name="tile"):
+            for number in k.loop(ceil_div(count, self.tile), name="tile"):
                 start = k.let(maximum(minimum(number * self.tile, count - self.tile), 0), "start")
                 yield number, Span(start, self.tile).indices()
         if has_open_sizes(self.conv.axes):

@@ -200,7 +200,7 @@ class _Tiles:
         k = self.k
         first_rows = k.let(self.blocks.first_tile(block), "first")
         end_rows = k.let(self.blocks.first_tile(block + 1), "end")
-        for band in k.loop((columns + self.band - 1) // self.band, name="band"):
+        for band in k.loop(ceil_div(columns, self.band), name="band"):
             left = columns - band * self.band
             count = k.let(clamp(left, 1, self.band), "count")
             for rows in k.loop(end_rows, first_rows, "rows"):

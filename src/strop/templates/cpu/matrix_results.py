@@ -65,7 +65,7 @@ class WaitingTile:
             column_tile = k.let_within(self._column_tile, column_tiles, "columns")
             for vectors in self._versions(column_tile):
                 together = self._pixels_together(len(vectors))
-                turns = k.let((count + together - 1) // together, "turns")
+                turns = k.let(ceil_div(count, together), "turns")
                 for turn in k.loop(turns, name="pixels"):
                     self._finish_pixels(self._pixels(first + turn * together, together, end), vectors, column_tile)
                 k.assign(self._next_pixel, first + turns * together)

@@ -22,7 +22,7 @@ from strop.ir.expr import (
     with_lanes,
     within,
 )
-from strop.ir.loops import Array, Pointer, View, round_up
+from strop.ir.loops import Array, Pointer, View, ceil_div, round_up
 from strop.ir.sizes import Dim, nominal
 from strop.templates.correlation import Correlation, input_block
 from strop.templates.cpu.padding import padded_copy
@@ -159,8 +159,8 @@ class Patches:
         tops = [self._corner(pixel)[0] for pixel in ends]
         above = maximum(-maximum(*tops), 0)
         not_below = maximum(axis.inputs - minimum(*tops), 0)
-        first = k.let(where(skips, (above + axis.dilation - 1) // axis.dilation, 0), "first")
-        end = k.let(where(skips, minimum((not_below + axis.dilation - 1) // axis.dilation, extents[0]), extents[0]))
+        first = k.let(where(skips, ceil_div(above, axis.dilation), 0), "first")
+        end = k.let(where(skips, minimum(ceil_div(not_below, axis.dilation), extents[0]), extents[0]))
         for tap in k.loop(end, first, "tap"):
             for others in k.grid(extents[1:], "tap"):
                 yield (tap, *others)

@@ -221,7 +221,7 @@ class _Layer:
     def _tiles(self, samples: Piece) -> Iterator[Piece]:
         """Cut the samples evenly, into as few tiles as can be."""
         k = self.k
-        count = k.let((constant(samples.size) + self.tile_rows - 1) // self.tile_rows, "tiles")
+        count = k.let(ceil_div(constant(samples.size), self.tile_rows), "tiles")
         first = k.register(samples.start, "first")
         for number in k.loop(count, name="tile"):
             start = k.let(first, "start")

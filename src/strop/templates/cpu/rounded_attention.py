@@ -204,11 +204,6 @@ def _without_factor(steps: Sequence[EpilogueStep]) -> tuple[float, Sequence[Epil
     return factors[0].value, (EpilogueStep("identity", (product,)), *steps[1:])
 
 
-def _pieces(extent: Index, size: int) -> Expr:
-    """Return how many pieces of `size` cover an extent that may be known only at run time."""
-    return (constant(extent) + size - 1) // size
-
-
 class _RoundedKernel:
     """Emits the parts of the algorithm. What it keeps for each query is indexed from the first of the block.
 
@@ -254,7 +249,7 @@ class _RoundedKernel:
 
     def vectors(self, block: Piece) -> Iterator[Piece]:
         """Loop over a block's queries, a vector at a time."""
-        for number in self.k.loop(_pieces(block.size, self.lanes), name="vector"):
+        for number in self.k.loop(ceil_div(constant(block.size), self.lanes), name="vector"):
             first = number * self.lanes
             yield Piece(first, self.k.let(clamp(block.size - first, 1, self.lanes), "active"))
 
@@ -267,7 +262,7 @@ class _RoundedKernel:
             return
         first = k.let(visible.start // _GROUP, "group") * _GROUP
         end = k.let(visible.start + visible.size, "end")
-        for number in k.loop(_pieces(end - first, self.part_size), name="part"):
+        for number in k.loop(ceil_div(end - first, self.part_size), name="part"):
             start = first + number * self.part_size
             yield Piece(start, k.let(clamp(end - start, 1, self.part_size), "keys"))
 
@@ -350,7 +345,7 @@ class _RoundedKernel:
             k.store(self.totals + query, fma((self.totals + query).load(lanes), kept, total))
 
     def _groups(self, part: Piece) -> Iterator[Span]:
-        for number in self.k.loop(_pieces(part.size, _GROUP), name="group"):
+        for number in self.k.loop(ceil_div(constant(part.size), _GROUP), name="group"):
             yield Span(number * _GROUP, _GROUP)
 
     def _powers(self, query: Expr, part: Piece, peak: Expr, total: Register) -> Iterator[tuple[Span, list[Expr]]]:
@@ -404,7 +399,7 @@ class _RoundedKernel:
         tile_rows = self.schedule.value_tile.rows
         # Most blocks are whole, so what their tiles leave has a version of its own.
         tails = sorted({*tail_sizes(tile_rows), self.block_size % tile_rows} - {0}, reverse=True)
-        steps = _pieces(part.size, panels.products) * panels.products
+        steps = ceil_div(constant(part.size), panels.products) * panels.products
         for columns in k.tiles(panels.columns, panels.width, name="columns"):
             panel = self.memory.value_panel(head, columns)
             for tile in k.tiles(block.size, tile_rows, name="queries", tails=tails):

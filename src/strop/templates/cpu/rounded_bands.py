@@ -87,7 +87,7 @@ class RoundedBands:
                 k.store(self._codes + start + at, self._rounding.codes(floats, scale))
 
     def _each_start(self, size: Expr) -> Iterator[Expr]:
-        for turn in self._k.loop((size + self._at_once - 1) // self._at_once, name="turn"):
+        for turn in self._k.loop(ceil_div(size, self._at_once), name="turn"):
             yield turn * self._at_once
 
     def _corner(self, first_row: Expr) -> list[Expr]:

@@ -234,8 +234,8 @@ class _GroupKernel:
         keys = visible.of((*self.head(group, constant(0)), query), len(group), self.group_size)
         if self.parts == 1:
             return keys
-        share = (constant(keys.size) + self.parts - 1) // self.parts
-        size = k.let((share + self.lanes - 1) // self.lanes * self.lanes, "size")
+        share = ceil_div(constant(keys.size), self.parts)
+        size = k.let(ceil_div(share, self.lanes) * self.lanes, "size")
         first = k.let(minimum(part * size, keys.size), "first")
         return Piece(k.let(keys.start + first), k.let(maximum(minimum(keys.size - first, size), 0), "count"))
 
@@ -305,7 +305,7 @@ class _GroupKernel:
         k = self.k
         lanes = self.lanes
         scores = k.pin(self.scores.at(member, 0), "scores")
-        vectors = (constant(part.size) + lanes - 1) // lanes
+        vectors = ceil_div(constant(part.size), lanes)
         # The peak is finite, so that a part whose keys are all hidden has a sum of 0.
         largest = k.register(with_lanes(constant(scores.dtype.min, scores.dtype), lanes), "peak")
         for number in k.loop(vectors, name="keys"):

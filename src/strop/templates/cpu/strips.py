@@ -93,7 +93,7 @@ class Strips(Template):
         self, k: KernelBuilder, rows: "_RowEmitter", window: RowWindow, image: Expr, first: Expr, end: Expr
     ) -> Iterator[Piece]:
         """Make the rows of output from `first` to `end`, and yield each band. A slot is a row's place in the strip."""
-        for band in k.loop((end - first + self.band - 1) // self.band, name="band"):
+        for band in k.loop(ceil_div(end - first, self.band), name="band"):
             top = k.let(first + band * self.band, "top")
             count = k.let(minimum(end - top, self.band), "count")
             with k.when(band > 0):

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from strop.ir import expr
 from strop.ir.builder import KernelBuilder, Piece
 from strop.ir.expr import Index, constant, minimum, static, with_lanes
-from strop.ir.loops import Register
+from strop.ir.loops import Register, ceil_div
 from strop.targets.dots import Dot
 
 
@@ -44,6 +44,6 @@ def _pieces(k: KernelBuilder, steps: Index, size: int) -> Iterator[Piece]:
         yield Piece(constant(0), known)
         return
     is_even = known is not None and known % size == 0
-    for number in k.loop((constant(steps) + size - 1) // size, name="burst"):
+    for number in k.loop(ceil_div(constant(steps), size), name="burst"):
         start = number * size
         yield Piece(start, size if is_even else k.let(minimum(steps - start, size), "steps"))

@@ -186,7 +186,7 @@ class Sums:
             paired.finish()
 
     def _words_a_turn(self, steps: Index, unroll: int) -> int:
-        words = static((constant(steps) + self.dot.products - 1) // self.dot.products)
+        words = static(ceil_div(constant(steps), self.dot.products))
         count = unroll
         if words is not None and words < 2 * unroll:  # a loop of one turn and a bit is not worth having
             count = words
