@@ -20,9 +20,8 @@ from strop.ir.tensor import Shape, identity
 from strop.ir.tiling import MaskedSpan, Piece, Span, tail_sizes
 from strop.ops import Transpose
 from strop.ops.attention import Attention
-from strop.ops.epilogue import apply_epilogue
 from strop.templates import cost, fitted
-from strop.templates.cpu.attention_softmax import finished, inverse_total, peak_with_sink
+from strop.templates.cpu.attention_softmax import finished, inverse_total, masked_scores, peak_with_sink
 from strop.templates.cpu.single_query import (
     SingleQuery,
     is_attention,
@@ -57,7 +56,7 @@ def head_size(variant: Variant) -> HeadSize:
 
 
 def skips_keys(variant: Variant) -> bool:
-    """A fixed number of keys keeps its loops of known length."""
+    """Whether hidden keys are skipped. With a fixed number of keys they are not, so that loops have known lengths."""
     return is_open(head_size(variant).keys)
 
 
@@ -78,6 +77,11 @@ def score_tiles(workload: Workload) -> list[RegisterTile]:
 def value_tiles(workload: Workload) -> list[RegisterTile]:
     size = head_size(workload.variant)
     return register_tiles(workload.target, size.queries, size.columns, workload.dot)
+
+
+def block_tails(block_size: int, tile_rows: int) -> list[int]:
+    """Return the heights of the tiles that may end a block. Most blocks are whole, so their last tile is among them."""
+    return sorted({*tail_sizes(tile_rows), block_size % tile_rows} - {0}, reverse=True)
 
 
 @dataclass(frozen=True)
@@ -267,19 +271,13 @@ class AttentionKernel:
             for row, key in enumerate(tile.indices()):
                 for (query, product), peak in zip(sums.row(row), peaks):
                     queries = MaskedSpan(block.start + panel.start + query, product.lanes, panel.active)
-                    score = self._scale_and_mask(product, head, queries, key)
+                    score = masked_scores(k, self.io, self.op.steps, product, head, queries, key)
                     k.store(scores.at(key, query), score)
                     k.assign(peak, maximum(peak, score))
         return [k.let(peak) for peak in peaks]
 
     def _scores_of(self, panel: MaskedSpan) -> View:
         return View(self.scores.at(0, panel.start), (self.size.keys, panel.size), self.scores.strides)
-
-    def _scale_and_mask(self, product: Expr, head: Sequence[Expr], queries: MaskedSpan, key: Expr) -> Expr:
-        def read_mask(number: int) -> Expr:
-            return head_matrix(self.io.inputs[number], head).load((queries.start, key), 0, queries.size, queries.active)
-
-        return self.k.let(with_lanes(apply_epilogue(self.op.steps, product, read_mask), self.lanes), "score")
 
     def exponentiate(
         self, head: Sequence[Expr], block: Piece, panel: MaskedSpan, visible: Piece, peaks: Sequence[Expr]
@@ -319,8 +317,7 @@ class AttentionKernel:
         in_place = (self.values.strides[-2], self.values.strides[-1])
         panels = Panels(size.keys, size.columns, self.value_width, self.lanes, in_place, self.dot)
         tile_rows = self.schedule.value_tile.rows
-        # Most blocks are whole, so what their tiles leave has a version of its own.
-        tails = sorted({*tail_sizes(tile_rows), self.block_size % tile_rows} - {0}, reverse=True)
+        tails = block_tails(self.block_size, tile_rows)
         for columns in k.masked_tiles(size.columns, self.value_width, self.lanes, name="columns"):
             panel = self._value_at(self.values, head, 0, columns.start)
             for tile in k.tiles(block.size, tile_rows, name="queries", tails=tails):

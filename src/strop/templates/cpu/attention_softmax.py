@@ -1,12 +1,30 @@
-"""What the templates of attention share of its softmax: sinks, and queries that see no key."""
+"""The parts of the softmax that the templates of attention share: masks, sinks, and queries that see no key."""
 
 from collections.abc import Sequence
 
 from strop.ir.builder import KernelBuilder, MaskedSpan
 from strop.ir.expr import Expr, apply, constant, equal, maximum, where, with_lanes
 from strop.ops.attention import Attention
+from strop.ops.epilogue import EpilogueStep, apply_epilogue
 from strop.templates.cpu.visible_keys import head_matrix
 from strop.templates.operands import Operands
+
+
+def masked_scores(
+    k: KernelBuilder,
+    io: Operands,
+    steps: Sequence[EpilogueStep],
+    products: Expr,
+    head: Sequence[Expr],
+    queries: MaskedSpan,
+    key: Expr,
+) -> Expr:
+    """Apply the `steps` that scale and mask to the products of one key with a vector of queries."""
+
+    def read_mask(number: int) -> Expr:
+        return head_matrix(io.inputs[number], head).load((queries.start, key), 0, queries.size, queries.active)
+
+    return k.let(with_lanes(apply_epilogue(steps, products, read_mask), io.target.lanes), "score")
 
 
 def peak_with_sink(

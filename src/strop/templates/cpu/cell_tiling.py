@@ -17,6 +17,7 @@ from strop.templates.correlation import Correlation, correlation, is_integer_con
 from strop.templates.cpu.cells import Cells, CellShape, ChannelSlices, image_axes
 from strop.templates.first_sums import without_bias
 from strop.templates.operands import CHANNEL, epilogue_cycles
+from strop.templates.register_tile import tile_counts
 from strop.templates.template import Workload
 from strop.templates.vectors import SIDE_BY_SIDE
 
@@ -176,7 +177,9 @@ class CellTiling:
             (cells.rows, self.rows, self.band),
             (cells.columns, self.columns, self.item_runs * self.run),
         ):
-            positions *= sum(require_static(axis.cells_needed(size)) * count for size, count in _cut(extent, piece))
+            positions *= sum(
+                require_static(axis.cells_needed(size)) * count for size, count in tile_counts(extent, piece)
+            )
         words = positions * cells.group.most_words * vectors
         interleaving = words * self.dot.products * fitted.CELL_MEMBER + positions * self.blocks * fitted.CELL_POSITION
 
@@ -197,7 +200,7 @@ class CellTiling:
     def _runs_in_row(self, workload: Workload) -> list[tuple[int, int]]:
         """Return each length of run, and how many have it."""
         if not is_open(workload.kernel_variant.output.shape[-1]):
-            return _cut(self.columns, self.run)
+            return tile_counts(self.columns, self.run)
         runs = []
         rest = self.columns
         for length in (self.run, *SHORT_RUNS):
@@ -240,8 +243,3 @@ class CellTiling:
         if self.blocks > 1:  # each block prefetches the next one's
             waiting *= 1 - fitted.PREFETCHED_WEIGHTS_HIDDEN * (1 - 1 / self.blocks)
         return streaming + scratch + waiting
-
-
-def _cut(extent: int, size: int) -> list[tuple[int, int]]:
-    """Return each size of piece, and how many have it: `[(4, 2), (2, 1)]` for 10 in pieces of 4."""
-    return [(length, count) for length, count in ((size, extent // size), (extent % size, 1)) if length and count]

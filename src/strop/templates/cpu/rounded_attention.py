@@ -34,20 +34,21 @@ from strop.ir.expr import (
 )
 from strop.ir.loops import Pointer, Register, View, ceil_div, round_up
 from strop.ir.sizes import is_open
-from strop.ir.tiling import MaskedSpan, Piece, Span, tail_sizes
+from strop.ir.tiling import MaskedSpan, Piece, Span
 from strop.ops.attention import Attention
-from strop.ops.epilogue import EpilogueStep, Scalar, StepResult, apply_epilogue
+from strop.ops.epilogue import EpilogueStep, Scalar, StepResult
 from strop.templates import cost, fitted
 from strop.templates.cpu.attention import (
     AttentionKernel,
     BlockedAttention,
+    block_tails,
     head_size,
     score_tiles,
     skips_keys,
     usual_visible_keys,
     value_tiles,
 )
-from strop.templates.cpu.attention_softmax import finished, inverse_total, peak_with_sink
+from strop.templates.cpu.attention_softmax import finished, inverse_total, masked_scores, peak_with_sink
 from strop.templates.cpu.rounded_heads import (
     LEAST_PEAK,
     PRECISIONS_OF_HEADS,
@@ -66,7 +67,7 @@ from strop.templates.cpu.single_query import (
     takes_single_queries,
     unless_few_queries,
 )
-from strop.templates.cpu.visible_keys import VisibleKeys, head_matrix
+from strop.templates.cpu.visible_keys import VisibleKeys
 from strop.templates.operands import Operands, epilogue_cycles
 from strop.templates.register_tile import ENOUGH_ROWS, Panels, RegisterTile, Sums, product_cycles, tile_counts
 from strop.templates.rounding import RoundedRows, rounding_of
@@ -312,19 +313,13 @@ class _RoundedKernel:
                     if self.rounding.is_scaled:
                         scale = (self.weight_scales + first + query).load(product.lanes) * keys.scale(first_row + row)
                         product = cast(product, FLOAT32) * scale
-                    score = self._masked(product, head, queries, part.start + key)
+                    score = masked_scores(k, self.io, self.steps, product, head, queries, part.start + key)
                     k.store(self._scores_at(key, first + query), score)
                     k.assign(peak, maximum(peak, score))
         for place, peak in zip(places, peaks):
             k.store(self.peaks + place, peak)
             for padding in range(_GROUP - 1):
                 k.store(self._scores_at(part.size + padding, place), self._vector(-inf))
-
-    def _masked(self, product: Expr, head: Sequence[Expr], queries: MaskedSpan, key: Expr) -> Expr:
-        def read_mask(number: int) -> Expr:
-            return head_matrix(self.io.inputs[number], head).load((queries.start, key), 0, queries.size, queries.active)
-
-        return self.k.let(with_lanes(apply_epilogue(self.steps, product, read_mask), self.lanes), "score")
 
     def weigh(self, head: Sequence[Expr], block: Piece, part: Piece) -> None:
         """Turn a part's scores into the codes of their powers, and bring each query's total up to date."""
@@ -397,8 +392,7 @@ class _RoundedKernel:
         k = self.k
         panels = self.memory.panels
         tile_rows = self.schedule.value_tile.rows
-        # Most blocks are whole, so what their tiles leave has a version of its own.
-        tails = sorted({*tail_sizes(tile_rows), self.block_size % tile_rows} - {0}, reverse=True)
+        tails = block_tails(self.block_size, tile_rows)
         steps = ceil_div(constant(part.size), panels.products) * panels.products
         for columns in k.tiles(panels.columns, panels.width, name="columns"):
             panel = self.memory.value_panel(head, columns)
