@@ -32,6 +32,11 @@ def far_images(variant: Variant, target: Target) -> Dim:
     return large_images(variant) if target.has_far_cache else 0
 
 
+def can_prefetch_images(variant: Variant, blocks: Dim) -> bool:
+    """Whether a convolution in so many `blocks` of pixels, with one matrix of weights, has large images to prefetch."""
+    return maybe(blocks > 1) and correlation(variant.task).matrices == 1 and large_images(variant) != 0
+
+
 def output_weight(variant: Variant) -> int:
     """Return as how many inputs an estimate counts one output. The sums of bytes may be stored as floats."""
     return variant.output.dtype.bytes if has_zero_point(variant) else 1

@@ -3,25 +3,26 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from math import gcd, prod
-from typing import ClassVar, NamedTuple
+from math import prod
+from typing import ClassVar
 
 from strop.graph.task import Variant
 from strop.ir.builder import KernelBuilder, Span
-from strop.ir.dtypes import FLOAT32, INDEX
+from strop.ir.dtypes import INDEX
 from strop.ir.expr import Expr, all_of, equal, maximum, minimum, static, unravel
 from strop.ir.loops import Array, Packing, Pointer, View, ceil_div, round_up
-from strop.ir.sizes import Dim, is_open, maybe
-from strop.templates import cost, fitted
+from strop.ir.sizes import Dim, is_open
+from strop.templates import cost
 from strop.templates.correlation import Correlation, correlation, is_convolution, is_depthwise
 from strop.templates.cpu.bands import Bands, row_axis
 from strop.templates.cpu.direct import finish_tile
-from strop.templates.cpu.direct_images import large_images, result_cycles, result_rows, share_of_pixels
+from strop.templates.cpu.direct_images import can_prefetch_images, result_rows, share_of_pixels
 from strop.templates.cpu.patches import Pixel, filter_matrices
-from strop.templates.cpu.pixel_tiles import PixelTiles, divides_by_open_sizes
+from strop.templates.cpu.pixel_tiles import PixelTiles
 from strop.templates.cpu.rounded_bands import FEW_CHANNELS, RoundedBands, window_rounding
+from strop.templates.cpu.rounded_direct_estimate import RoundedDirectEstimate
 from strop.templates.cpu.words import Stretches
-from strop.templates.operands import CHANNEL, Operands, epilogue_cycles
+from strop.templates.operands import CHANNEL, Operands
 from strop.templates.register_tile import (
     Blocks,
     Panels,
@@ -31,7 +32,6 @@ from strop.templates.register_tile import (
     Sums,
     block_sizes,
     narrowest_first,
-    product_cycles,
     product_traits,
     tiles_for_threads,
 )
@@ -43,12 +43,11 @@ from strop.templates.rounding import (
     Rounding,
     RowReader,
     rounding_of,
-    row_cycles,
-    scaling_cycles,
 )
 from strop.templates.template import Template, Workload, knob
 
-_MOST_BLOCK = 4096  # pixels
+_LEAST_BLOCK = 6  # pixels; one register tile
+_MOST_BLOCK = 4096
 _LONGEST_WORD = 8  # inputs, on any target
 
 
@@ -70,10 +69,11 @@ def _tiles(workload: Workload) -> list[RegisterTile]:
 def _blocks(workload: Workload) -> list[int]:
     conv = correlation(workload.task)
     if _scales_each_pixel(workload.variant):
-        return block_sizes(conv.pixels, least=6, most=_MOST_BLOCK)
+        return block_sizes(conv.pixels, least=_LEAST_BLOCK, most=_MOST_BLOCK)
     height, *row_shape = conv.pixel_shape[1 + row_axis(conv) :]
     row = prod(row_shape)
-    return [rows * row for rows in block_sizes(height, least=ceil_div(6, row), most=max(_MOST_BLOCK // row, 4))]
+    heights = block_sizes(height, least=ceil_div(_LEAST_BLOCK, row), most=max(_MOST_BLOCK // row, 4))
+    return [rows * row for rows in heights]
 
 
 def _in_rows(workload: Workload) -> list[bool]:
@@ -142,7 +142,7 @@ class RoundedConv(Template):
             for panel, scales, filters, channels in weights.panel(group, phase, panel_number):
                 for tile, slot in blocks.overlapping_tiles(k, block):
                     wanted = []
-                    if self._prefetches_images(io.variant, blocks.count):
+                    if self.prefetch and can_prefetch_images(io.variant, blocks.count):
                         in_block = tiles.slot_in_block(slot, panel_number, panels.count)
                         wanted = share_of_pixels(io, io.inputs[0], tiles.pixel_after(block), blocks.most_rows, in_block)
                     pixels: list[Pixel] = [unravel(at, conv.pixel_shape) for at in tile.indices()]
@@ -170,7 +170,7 @@ class RoundedConv(Template):
                     patches = inputs.patches(band, phase)
                     for pixels, slot in bands.each_tile(k, band):
                         wanted = []
-                        if self._prefetches_images(io.variant, bands.count):
+                        if self.prefetch and can_prefetch_images(io.variant, bands.count):
                             in_band = PrefetchSlot(panel_number * slot.of + slot.number, panels.count * slot.of)
                             after = bands.first_pixel(band + 1)
                             wanted = share_of_pixels(io, io.inputs[0], after, bands.most_pixels, in_band)
@@ -198,128 +198,23 @@ class RoundedConv(Template):
         next_panel = slot if self.prefetch else None
         return Sums(k, (len(pixels), channels.size), panel, panels, next_panel, io.target, wanted, wanted_rows=results)
 
-    def _prefetches_images(self, variant: Variant, blocks: Dim) -> bool:
-        has_one_matrix = correlation(variant.task).matrices == 1
-        return self.prefetch and maybe(blocks > 1) and has_one_matrix and large_images(variant) != 0
-
-    def _cut(self, workload: Workload) -> "_Cut":
-        conv = correlation(workload.task)
-        if _scales_each_pixel(workload.variant):
-            blocks = Blocks(conv.pixels, self.tile.rows, self.block)
-            rounding = blocks.most_rows * row_cycles(rounding_of(workload.dot), workload.target.lanes, conv.channels)
-            # An open size stands for those near it too, where the last tile repeats half of itself on average.
-            rows = conv.pixels + (self.tile.rows // 2 if workload.origin else 0)
-            is_split = conv.pixels < self.tile.rows and workload.origin
-            tile = 1 if is_split else self.tile.rows
-            return _Cut(blocks.count, blocks.most_rows, tile, rows, conv.pixels / blocks.count, rounding)
-        bands = Bands(conv, self.tile.rows, self.block, self.in_rows)
-        pixels = prod(bands.input_shape)
-        per_vector = fitted.BAND_VECTOR
-        if workload.variant.inputs[0].strides[CHANNEL] != 1 and conv.channels > 1:
-            per_vector += fitted.BAND_PLANAR_VECTOR
-        rounding = pixels * conv.channels / workload.target.lanes * per_vector
-        rounding += pixels / bands.input_shape[-1] * fitted.BAND_LINE
-        floats = pixels * conv.channels * FLOAT32.bytes / workload.element_bytes
-        rounding += fitted.BAND_FETCHES * cost.fetch(workload, floats, 2 * floats + pixels * conv.channels)
-        if conv.channels > FEW_CHANNELS:
-            rounding += pixels * fitted.BAND_PIXEL
-        tile = bands.tile if bands.shortest_line >= self.tile.rows or not workload.origin else 1
-        return _Cut(bands.count, bands.most_pixels, tile, bands.tiles * bands.tile, pixels, rounding)
-
     def traits(self, workload: Workload) -> dict[str, float]:
         conv = correlation(workload.task)
         blocks = Blocks(conv.pixels, self.tile.rows, self.block)
         return product_traits(workload, self.tile, blocks, conv.depth, conv.filters, workload.dot)
 
     def estimate(self, workload: Workload) -> float:
-        conv = correlation(workload.task)
-        target = workload.target
-        cut = self._cut(workload)
-        stretches = Stretches.of_codes(conv, workload.dot)
-        panels = conv.matrices * ceil_div(conv.filters, self.tile.vectors * target.lanes)
-        weights_a_filter = workload.task.inputs[1].size // conv.filters * stretches.steps // stretches.length
-        depth = max(weights_a_filter // conv.matrices, 1)  # the mean over the phases
-        weights = weights_a_filter * round_up(conv.filters, target.lanes)
-
-        cycles = self._tile_cycles(workload, cut, panels, depth, stretches)
-        cycles = cost.overlapped(cycles, self._reread_cycles(workload, cut, panels, depth), fitted.REREAD_HIDDEN)
-        # Where a thread's range of items ends inside a block, the next thread rounds that block again.
-        blocks = cut.blocks * conv.groups
-        threads = min(workload.threads, cut.blocks * panels)
-        cycles += (blocks + threads - gcd(blocks, threads)) * cut.rounding
-        if cost.has_many_threads(workload):  # it reads them from the caches of other cores
-            block_bytes = FLOAT32.bytes * cut.inputs * conv.channels
-            cycles += (blocks + threads - gcd(blocks, threads)) * block_bytes * fitted.FOREIGN_ROW_BYTE
-            cycles += weights * workload.element_bytes * min(cut.blocks, threads) * fitted.THREAD_WEIGHT_BYTE
-            has_next_block = self._prefetches_images(workload.variant, cut.blocks)
-            cycles += result_cycles(workload.variant, self.results, threads / cut.blocks if has_next_block else 1)
-        cycles = self._with_image_fetch(workload, cut, weights, cycles)
-        cycles = cost.with_first_fetch(workload, cycles, weights, cut.blocks, self.prefetch)
-        columns = round_up(conv.filters, target.lanes)
-        largest_item = cut.most_pixels * min(self.tile.vectors * target.lanes, columns)
-        fill = conv.matrices * conv.pixels * columns / (cut.blocks * panels * largest_item)
-        return cost.on_threads(workload, cycles, cut.blocks * panels, fill)
-
-    def _tile_cycles(self, workload: Workload, cut: "_Cut", panels: int, depth: int, stretches: Stretches) -> float:
-        """Return the time of the tiles' instructions, if every operand is in the first-level cache."""
-        conv = correlation(workload.task)
-        target = workload.target
-        tile = RegisterTile(cut.tile, self.tile.vectors)
-        products = product_cycles(tile, target, cut.rows, conv.filters, depth, self.unroll, workload.dot)
-        finishing = epilogue_cycles(workload.variant) + scaling_cycles(rounding_of(workload.dot))
-        cycles = conv.matrices * (products + cut.rows * ceil_div(conv.filters, target.lanes) * finishing)
-        cycles += panels * cut.blocks * fitted.WORK_ITEM
-        cycles += panels * cut.rows / cut.tile * depth / stretches.steps * fitted.CHANNEL_RUN
-        if not self.in_rows and not conv.is_pointwise and conv.pixel_shape[-1] < conv.pixels:
-            one_address = fitted.PIXEL_ADDRESS if divides_by_open_sizes(workload) else fitted.NEXT_PIXEL_ADDRESS
-            cycles += panels * cut.rows * one_address
-        return cycles * (1 + fitted.PREFETCH_OVERHEAD) if self.prefetch else cycles
-
-    def _reread_cycles(self, workload: Workload, cut: "_Cut", panels: int, depth: int) -> float:
-        """Return the time to fetch what has left the first-level cache when it is used again. Sizes count codes."""
-        conv = correlation(workload.task)
-        in_float = FLOAT32.bytes / workload.element_bytes
-        panel = depth * min(self.tile.vectors * workload.target.lanes, round_up(conv.filters, workload.target.lanes))
-        weights = panels * panel
-        codes = cut.inputs * conv.channels
-        outputs = workload.task.output.size * in_float / cut.blocks
-        floats = codes * in_float
-
-        # Each tile reads its panel, each block all the weights, and each panel its block's codes.
-        tiles = cut.rows / cut.tile
-        cycles = fitted.PANEL_REREAD * cost.fetch(workload, weights * tiles, panel + depth * cut.tile)
-        cycles += cost.fetch(workload, weights * (cut.blocks - 1), weights + codes + floats + outputs)
-        cycles += cost.fetch(workload, codes * panels * cut.blocks, codes + panel)
-        return cycles + cost.fetch(workload, outputs * cut.blocks, outputs)
-
-    def _with_image_fetch(self, workload: Workload, cut: "_Cut", weights: int, cycles: float) -> float:
-        """Add the wait for images. Nothing is multiplied during the rounding, so only a prefetch hides its input."""
-        variant = workload.variant
-        conv = correlation(workload.task)
-        in_float = FLOAT32.bytes / workload.element_bytes
-        inputs = cut.blocks * cut.inputs * conv.groups * conv.channels * in_float
-        results = in_float * sum(x.type.size for x in (*variant.inputs[2:], variant.output) if not x.constant)
-        images = inputs + results
-        fits = (2 * images / cut.blocks + weights) * workload.element_bytes < workload.target.l2_bytes / 2
-        prefetched = 0.0
-        if fits and self._prefetches_images(variant, cut.blocks):
-            prefetched = 1 - 1 / cut.blocks  # all blocks but the first
-        cycles += cost.fetch(workload, inputs * (1 - prefetched), images)
-        if not large_images(variant):
-            return cycles
-        hidden = fitted.IMAGES_HIDDEN + fitted.PREFETCHED_IMAGES_HIDDEN * prefetched
-        return cost.overlapped(cycles, cost.fetch(workload, results + inputs * prefetched, images), hidden)
-
-
-class _Cut(NamedTuple):
-    """How a schedule cuts the pixels, for its estimate."""
-
-    blocks: int
-    most_pixels: int  # of one block
-    tile: int  # pixels
-    rows: int  # of all tiles together, with those that are repeated
-    inputs: float  # the pixels that one block rounds
-    rounding: float  # cycles, for one block of one group
+        estimate = RoundedDirectEstimate(
+            workload=workload,
+            scales_each_pixel=_scales_each_pixel(workload.variant),
+            tile=self.tile,
+            block=self.block,
+            unroll=self.unroll,
+            prefetch=self.prefetch,
+            in_rows=self.in_rows,
+            results=self.results,
+        )
+        return estimate.cycles()
 
 
 @contextmanager
