@@ -10,7 +10,6 @@ An open size counts as a large one here. Tuning finds out whether the run gains 
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from math import prod
 
 from strop.graph.kernels import Joint, Kernel, KernelGraph, Placement
 from strop.graph.symbols import with_own_symbols
@@ -20,7 +19,7 @@ from strop.ir.sizes import is_open, nominal, surely
 from strop.ir.substitution import has_open_sizes
 from strop.ops import AveragePool, Conv, Elementwise, MaxPool, Op
 from strop.ops.chain import PREVIOUS, Chain, Layer
-from strop.ops.conv import AnyConv
+from strop.ops.conv import AnyConv, is_pointwise_conv
 from strop.ops.integer_products import IntegerConv
 
 _LEAST_BYTES = 384 << 10  # a smaller tensor stays in the second-level cache anyway
@@ -118,7 +117,7 @@ def _extends(run: Sequence[Kernel], kernel: Kernel) -> bool:
 def is_pointwise(task: Task) -> bool:
     op = task.op
     if isinstance(op, AnyConv):
-        return prod((*task.inputs[1].shape[2:], *op.strides)) == 1 and not any(op.pads)
+        return is_pointwise_conv(op, task.inputs[1].shape)
     return isinstance(op, Elementwise)
 
 

@@ -60,6 +60,11 @@ class AnyConv(Windowed):
         return 2 * self.output_type(*inputs).size * prod(inputs[1].shape[1:])
 
 
+def is_pointwise_conv(op: AnyConv, weight_shape: Shape) -> bool:
+    """Whether each output pixel reads only the input pixel at its own position, as in a plain 1x1 convolution."""
+    return prod((*weight_shape[2:], *op.strides)) == 1 and not any(op.pads)
+
+
 @dataclass(frozen=True)
 class Conv(AnyConv, Narrowable):
     """Inputs: x (batch, channels, *spatial) and weights (outputs, channels / groups, *kernel)."""

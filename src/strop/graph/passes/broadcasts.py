@@ -10,7 +10,7 @@ from strop.graph.graph import Graph, Node, Value
 from strop.graph.patterns import with_one_reader
 from strop.ir.sizes import Dim
 from strop.ops import Elementwise, Expand, Normalize, Softmax
-from strop.ops.conv import AnyConv
+from strop.ops.conv import AnyConv, is_pointwise_conv
 from strop.ops.matmul import AnyMatMul
 from strop.ops.window import Windowed
 
@@ -73,12 +73,8 @@ def _sizes_by_input(node: Node, sizes: NewSizes) -> list[NewSizes] | None:
         of_left = {axis: size for axis, size in sizes.items() if axis != -1}
         of_right = {axis: size for axis, size in sizes.items() if axis != -2}
         return [of_left, of_right, *[{}] * (len(node.inputs) - 2)]
-    if isinstance(op, AnyConv) and _is_pointwise(op, node) and 1 - rank not in sizes:
+    if isinstance(op, AnyConv) and is_pointwise_conv(op, node.inputs[1].shape) and 1 - rank not in sizes:
         return [sizes, *[{}] * (len(node.inputs) - 1)]
     if isinstance(op, Windowed) and list(sizes) == [-rank]:
         return [sizes, *[{}] * (len(node.inputs) - 1)]
     return None
-
-
-def _is_pointwise(op: AnyConv, node: Node) -> bool:
-    return set(node.inputs[1].shape[2:]) == set(op.strides) == {1} and not any(op.pads)
