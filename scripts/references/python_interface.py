@@ -36,6 +36,7 @@ INTERNAL = {
     "Tolerance": {"allows_default", "error", "is_usual", "largest_error", "measure", "of", "overall"},
     "Workload": {"checked", "checked_points", "kernel_variant", "origin", "point", "weighted", "weights"},
 }
+INTERNAL_OF_OPS = {"is_task", "prefers_channels_last"}
 # Classes that only Strop's functions create, so their constructors are not shown.
 NOT_CONSTRUCTED = {"CompiledOperator", "Element", "KernelBuilder", "Model", "Operands", "Operator", "Representation"}
 NOT_CONSTRUCTED |= {"Space", "State", "TaskList", "Tensor"}
@@ -65,6 +66,8 @@ def _class(name: str, kind: type, documented: set[type]) -> list[str]:
     blocks += text.blocks
 
     left_out = INTERNAL.get(kind.__name__, set()) | text.described
+    if issubclass(kind, Op):
+        left_out |= INTERNAL_OF_OPS
     others = [field for field in fields(kind, documented) if field.name not in left_out]
     explained = [item(f"`{field.name}` (`{field.type}`)", field.meaning) for field in others if field.meaning]
     plain = ", ".join(f"`{field.name}` (`{field.type}`)" for field in others if not field.meaning)

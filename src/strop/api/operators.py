@@ -93,7 +93,7 @@ class Operator(OperatorPlugin):
             self._compiled.cache_clear()
 
     def node(self, *inputs: Value, origins: Iterable[str], **attributes: Any) -> Any:
-        """For a pass: a `Node` of this operator, or a tuple of them if it has several outputs."""
+        """Return a `Node` of this operator, for use in a pass. With several outputs, return a tuple of nodes."""
         names = one_or_many(origins)
         nodes = tuple(Node.of(op, inputs, names) for op in self.tracer.trace([x.type for x in inputs], attributes))
         return nodes if len(nodes) > 1 else nodes[0]

@@ -181,7 +181,7 @@ class Space:
         return type(schedule) in self.choices
 
     def allows(self, schedule: Schedule) -> bool:
-        """Whether a schedule, perhaps of a sibling variant or from a wider search, computes this variant."""
+        """Return whether a schedule can compute this variant. It need not be one of those that are searched."""
         if isinstance(schedule, BySize):
             return self.workload.variant.is_open and all(map(self.allows, schedule.parts))
         return type(schedule) in self._applicable
@@ -223,7 +223,7 @@ class Space:
 
     @cached_property
     def promising(self) -> list[Schedule]:
-        """Nearly all of the space's best estimates, the lowest first."""
+        """The schedules with the lowest estimates, the lowest first. A few such schedules may be missed."""
         return ranked(self.workload, self.choices, self.estimate)
 
     def within(self, error_limit: float) -> "Space":
@@ -273,7 +273,7 @@ class Space:
         return template(*map(random.choice, choices.values()))
 
     def nearest(self, schedule: Schedule) -> Schedule:
-        """Return the member that is most like a schedule of another space. Both must search its template."""
+        """Return the schedule of this space that is most like one of another space. Both must search its template."""
 
         knobs = zip(schedule.knobs.values(), self.choices[type(schedule)].values())
         return type(schedule)(*(min(options, key=partial(_distance, wanted)) for wanted, options in knobs))

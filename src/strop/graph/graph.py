@@ -70,9 +70,9 @@ class Graph:
     """A whole model, or the body of a branch or a loop. It is never changed: a pass returns a new one."""
 
     inputs: tuple[Input, ...]
-    nodes: tuple[Node, ...]  # producers first
+    nodes: tuple[Node, ...]  # each comes after the nodes that it reads
     outputs: Mapping[str, Value]
-    checks: Mapping[str, Value] = field(default_factory=dict)  # bools; a run fails with the message of one that is true
+    checks: Mapping[str, Value] = field(default_factory=dict)  # by error message; a run fails if one of them is true
     sizes: OpenSizes = OpenSizes()
 
     @property

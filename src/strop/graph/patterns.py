@@ -23,7 +23,7 @@ class Match:
     """The value that each name of a pattern stands for, and the nodes that the pattern covers."""
 
     values: Mapping[str, Value] = field(default_factory=dict)
-    nodes: tuple[Node, ...] = ()  # consumers first
+    nodes: tuple[Node, ...] = ()  # each comes before the nodes that it reads
 
     @property
     def origins(self) -> list[str]:

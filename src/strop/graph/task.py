@@ -227,7 +227,7 @@ class Variant:
         return has_open_sizes(self)
 
     def at(self, values: Sequence[int]) -> Variant:
-        """Return the variant with fixed shapes that this one is, given the value of each symbol."""
+        """Return this variant with fixed shapes, given the value of each open size."""
         if not self.is_open:
             return self
         fixed = at_sizes(self, values)

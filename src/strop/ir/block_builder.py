@@ -45,7 +45,11 @@ class BlockBuilder:
     # Values
 
     def let(self, value: Expr, name: str = "t") -> Expr:
-        """Evaluate `value` here. Otherwise each use evaluates it again, and sees the stores and assignments between."""
+        """Evaluate `value` at this place in the code, and return a name for the result.
+
+        Without `let`, each use evaluates the expression again. A later use then sees any store or assignment in
+        between.
+        """
         if isinstance(value, Const | Var) or as_dim(value) is not None:
             return value
         if value.dtype == INDEX:
@@ -62,9 +66,9 @@ class BlockBuilder:
         return var
 
     def pin(self, pointer: Pointer, name: str = "p") -> Pointer:
-        """Compute an address here, and not in the loops that use it.
+        """Compute an address at this place in the code, so that the loops that use it need not.
 
-        The constant part of the offset is left out, so `x + i` and `x + i + 8` are pinned to the same register.
+        The constant part of the offset is left out, so `x + i` and `x + i + 8` share one register.
         """
         varying, displacement = split_offset(pointer.offset)
         address = Pointer(pointer.base, pointer.dtype, varying).address
@@ -95,7 +99,10 @@ class BlockBuilder:
         self._body.append(Store(pointer, value, stride, mask_length(active, value.lanes)))
 
     def prefetch(self, pointer: Pointer, soon: bool = False) -> None:
-        """Ask for a cache line that will be read later, or `soon`. Any address is harmless."""
+        """Ask the processor to fetch a cache line that will be read later. Any address is harmless.
+
+        The line goes into the second-level cache. With `soon`, it goes into the first-level cache.
+        """
         self._body.append(Prefetch(pointer, soon))
 
     def zeros(self, size: int, dtype: DTypeLike = FLOAT32) -> Pointer:
@@ -106,9 +113,12 @@ class BlockBuilder:
     # Loops and branches
 
     def loop(self, stop: Index, start: Index = 0, name: str = "i", may_be_long: bool = False) -> Iterator[Expr]:
-        """Loop from `start` up to `stop`. For a single turn no loop is written, and for none the body is left out.
+        """Loop from `start` up to `stop`, as in `for i in k.loop(n):`.
 
-        `may_be_long` lets a run stop inside a loop that data can make take seconds.
+        If the loop is known to have one turn, only its body is written. If it is known to have none, nothing is
+        written.
+
+        Set `may_be_long` if the data can make the loop take seconds. A run can then be stopped inside it.
         """
         start = constant(start)
         stop = constant(stop)

@@ -86,8 +86,10 @@ class KernelBuilder(TilingBuilder):
     def scratch(self, name: str, size: Dim, scope: ScratchScope, dtype: DTypeLike = FLOAT32) -> Pointer:
         """Reserve temporary memory for `size` elements.
 
-        All threads see "shared" memory, which lasts through all stages. "private" memory lasts through one work item,
-        or through one stage if it is written where `is_first_item` holds.
+        With the scope "shared", all threads see the same memory, and it keeps its contents through all stages.
+
+        With "private", each thread has its own, and it keeps its contents through one work item. What is written where
+        `is_first_item` holds is kept through the whole stage.
         """
         dtype = DType.of(dtype)
         if self._is_inlined:
@@ -98,7 +100,10 @@ class KernelBuilder(TilingBuilder):
         return Pointer(Buffer(POINTER, 1, name, argument, byte_offset), dtype)
 
     def parameter(self, pointer: Pointer) -> Expr:
-        """Read a scalar. If it has a fixed place in an input, it is a `Parameter`, which no loop reads again."""
+        """Read a scalar, such as a quantisation scale.
+
+        If the scalar has a fixed place in an input, it is read once, and not in each turn of a loop.
+        """
         position = pointer.base.argument if isinstance(pointer.base, Buffer) else None
         is_input = position is not None and position < self._shared_scratch_position - 1
         if not is_input or static(pointer.offset) is None:
@@ -108,7 +113,11 @@ class KernelBuilder(TilingBuilder):
     # Stages
 
     def parallel(self, *extents: Dim) -> Iterator[tuple[Expr, ...]]:
-        """Begin a stage with one work item for each index into `extents`. Neighbouring items tend to share a thread."""
+        """Begin a stage with one work item for each index into `extents`, and yield that index.
+
+        The threads share out the work items. Neighbouring items tend to run on the same thread. A stage starts when all
+        items of the stage before it have ended.
+        """
         if self._group_thread is not None:
             for item in self.dealt(prod(extents), self._group_thread):
                 yield unravel(item, extents)
@@ -128,9 +137,10 @@ class KernelBuilder(TilingBuilder):
             yield tuple(self.let(index, "i") for index in unravel(stage.item, extents))
 
     def is_first_item(self) -> Expr:
-        """Return whether no item of this stage has run on this thread yet. Only processors can tell.
+        """Return the condition that this is the first work item that this thread runs in the stage.
 
-        A thread can thus prepare in private scratch what all its items need, which saves a stage and its barrier.
+        Under it, a thread can prepare in private scratch what all its items need. That saves a stage, and the wait at
+        its end. It is not available on GPUs.
         """
         if self._is_one_thread:
             return TRUE
@@ -145,9 +155,9 @@ class KernelBuilder(TilingBuilder):
         return self._is_one_thread
 
     def rounds(self, count: Dim, *extents: Dim) -> Iterator[tuple[Expr, tuple[Expr, ...]]]:
-        """Begin a stage that runs `count` times, on a processor. Yield the number of the round, and the item's index.
+        """Begin a stage that runs `count` times. Yield the number of the round, and the work item's index.
 
-        A round sees all that the rounds before it wrote. Each item counts its rounds, on a cache line of its own.
+        A round sees all that the rounds before it wrote. It is not available on GPUs.
         """
         spacing = ALIGNMENT // INDEX.bytes
         counters = self.scratch("rounds", prod(extents) * spacing, "shared", INDEX)
@@ -163,15 +173,19 @@ class KernelBuilder(TilingBuilder):
 
     @contextmanager
     def stages_if(self, flag: Dim) -> Iterator[None]:
-        """Give the stages of the block work items only in runs in which `flag` is 1. In the others it must be 0."""
+        """Run the stages inside this `with` block only if `flag` is 1.
+
+        `flag` is a size that may be open. It must be 0 or 1 in every run.
+        """
         first = len(self._stages)
         yield
         self._stages[first:] = [replace(stage, items=stage.items * flag) for stage in self._stages[first:]]
 
     def sequence(self, steps: Dim) -> Iterator[Expr]:
-        """Begin a stage that is one loop, each turn of which needs the turn before, as in a recurrent layer.
+        """Begin a stage that is one loop, in which each turn needs the turn before, as in a recurrent layer.
 
-        One thread runs all of it, or one work-group on a GPU. `parallel` inside it is a loop, and begins no stage.
+        One thread runs the whole loop. On a GPU, one work-group does. Inside the loop, `parallel` is a plain loop and
+        begins no stage.
         """
         if self._group_thread is not None:
             yield from self.loop(steps, name="time")

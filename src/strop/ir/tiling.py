@@ -82,7 +82,11 @@ class TilingBuilder(BlockBuilder):
                 yield from self._tail(whole_tiles * size, last_size, size, tails, name)
 
     def tile(self, extent: Index, size: int, number: Expr, tails: Sequence[int] | None = None) -> Iterator[Span]:
-        """Pick tile `number` of those that `tiles` loops over. It too yields again for a last tile that is shorter."""
+        """Yield the tile with this `number`, among those that `tiles` loops over.
+
+        Use it in a `for` statement. If the last tile is shorter than the others, the body is written again for that
+        tile.
+        """
         whole_tiles, last_size = self._divided(extent, size)
         if static(whole_tiles) != 0:
             with self.when(number < whole_tiles):
@@ -111,10 +115,10 @@ class TilingBuilder(BlockBuilder):
     def masked_tiles(
         self, extent: Index, size: int, lanes: int, first: Index = 0, end: Index | None = None, name: str = "tile"
     ) -> Iterator[MaskedSpan]:
-        """Like `tiles`, along the lanes of vectors. `size` is a multiple of `lanes`.
+        """Like `tiles`, for an axis that lies along the lanes of vectors. `size` must be a multiple of `lanes`.
 
-        If the last tile's size is known only at run time, a loop over single masked vectors covers it. Pass their
-        `active` to each load and store.
+        The last tile's size may be known only at run time. That tile is then covered by a loop over single vectors, in
+        which only the first `active` lanes exist. Pass the span's `active` to each load and store.
         """
         whole_tiles, last_size = self._divided(extent, size)
         if static(last_size) is not None:
@@ -147,7 +151,11 @@ class TilingBuilder(BlockBuilder):
             yield MaskedSpan(start + vector * lanes, lanes, active)
 
     def pieces(self, extent: Index, size: int, name: str = "piece") -> Iterator[Piece]:
-        """Like `tiles`, for a body that loops over the indices. For an open extent, one version of it serves all."""
+        """Cut `extent` indices into pieces of at most `size`, and loop over them.
+
+        Unlike a tile's size, a piece's size may be known only at run time. So the body must loop over the piece's
+        indices. For an open extent, the body is then written only once.
+        """
         if static(extent) is not None:
             for span in self.tiles(extent, size, name=name):
                 yield Piece(*span)
@@ -166,10 +174,12 @@ class TilingBuilder(BlockBuilder):
             yield Piece(start, self.let(clamp(extent - start, 1, size), "count"))
 
     def overlapping_tiles(self, extent: Index, size: int, name: str = "tile") -> Iterator[Span]:
-        """Loop over tiles of one size, so that one version of the body serves all. The last is moved back to fit.
+        """Loop over tiles that all have the same size. The last tile is moved back, so that it ends with the extent.
 
-        The tiles of `overlapping_tiles(10, 4)` start at 0, 4 and 6. Use it for work that is harmless to repeat.
-        An open extent may be shorter than one tile, so it has a second version, for single indices.
+        The tiles of `overlapping_tiles(10, 4)` start at 0, 4 and 6. Use it only for work that is harmless to repeat.
+
+        The body is written once. An open extent may be shorter than one tile, so the body is then written a second
+        time, for single indices.
         """
         size = min(size, bounds(extent)[1])
         has_whole_tile = constant(extent) >= size

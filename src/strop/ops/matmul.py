@@ -36,7 +36,7 @@ class MatMul(AnyMatMul, Narrowable):
 
     kind: ClassVar[str] = "matmul"
 
-    whole_numbers: bool = False  # held as floats, with sums so small that the plain algorithm gets them exactly
+    whole_numbers: bool = False  # whether the floats hold small integers, whose sums must come out exactly
 
     @property
     def is_exact(self) -> bool:

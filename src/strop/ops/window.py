@@ -18,7 +18,7 @@ class Windowed(Op, ABC):
 
     strides: Shape
     dilations: Shape
-    pads: Shape  # the start of every spatial axis, then the end of every one
+    pads: Shape  # the padding before each spatial axis, and then the padding after each
 
     def check_geometry(self, x: Tensor, kernel: Shape) -> None:
         rank = len(self.strides)

@@ -42,7 +42,11 @@ class Finisher(Protocol):
 
 
 class Operands:
-    """The `inputs` and the `output` of a kernel. A template computes the main operator, and hands it to `finish`."""
+    """The `inputs` and the `output` of a kernel.
+
+    A template computes the results of the main operator, and hands them to `finish`. That applies the epilogue, which
+    is the fused elementwise steps, and stores them.
+    """
 
     def __init__(self, k: KernelBuilder, variant: Variant, target: Target, starts: Sequence[Pointer] = ()) -> None:
         """The tensors are the kernel's arguments, unless `starts` says where each input and the output is."""
@@ -64,12 +68,12 @@ class Operands:
 
     @property
     def zero_point(self) -> Expr | None:
-        """That of the first input, if the main operator is an integer product."""
+        """The zero point of the first input, if the main operator multiplies integers."""
         return self.inputs[2].at().load() if has_zero_point(self.variant) else None
 
     @property
     def header(self) -> Pointer:
-        """The start of the output's header, if it has one."""
+        """The start of the output's header, if it has one. A header holds a tensor's range or its channels' sums."""
         output = self.variant.output
         return Pointer((self.output.start + -header_elements(output.type)).address, header_type(output.type).dtype)
 
@@ -79,10 +83,13 @@ class Operands:
         return [*self.inputs[len(self.variant.task.inputs) :], self.output]
 
     def finish(self, results: Iterable[ResultVector], axis: int, active: Index | None = None) -> None:
-        """Apply the epilogue to vectors of results, and store them. Each lies along `axis`, from its index on.
+        """Apply the epilogue to vectors of results, and store them.
 
-        Given `active`, only that many lanes of each vector exist. Bytes are made from four vectors at once, and
-        are stored at once where they are neighbours. So pass many results in one call, in the order of the output.
+        Each result is a vector, with the index in the output of its first lane. The lanes lie along `axis`. If `active`
+        is given, only that many lanes of each vector exist.
+
+        Pass many results in one call, in the order of the output. An output of bytes is made from four vectors at once,
+        and neighbouring vectors then share one store.
         """
         if is_quantized(self.variant):
             self.finish_quantized(results, axis, active)
@@ -96,7 +103,7 @@ class Operands:
             self._finish_as_one([vector for vector, _ in group], places, active)
 
     def finish_quantized(self, results: Iterable[ResultVector], axis: int, active: Index | None = None) -> list[Expr]:
-        """Do what `finish` does in a quantised kernel, and return the vectors that were stored."""
+        """Like `finish`, for a quantised kernel only. Return the vectors that were stored."""
         placed = [(x, [self._locate(view, index, axis) for view in self.finishing]) for x, index in results]
         return self._finish_placed(placed, active)
 

@@ -61,9 +61,12 @@ class Scope:
 
 @dataclass(frozen=True)
 class Workload:
-    """A variant, and where it will run. `threads` and `cold` change which schedule is best, but not its code.
+    """A variant, with the target and the number of threads on which it will run.
 
-    Only a template's `applies` and `emit` see open sizes. Its other methods get one of the workload's `points`.
+    `threads` and `cold` change which schedule is best. They never change a schedule's code.
+
+    A variant with open sizes is estimated at a few expected sizes, called its `points`. Only a template's `applies` and
+    `emit` see open sizes. Its other methods get one point, whose shapes are fixed.
     """
 
     variant: Variant
@@ -72,12 +75,12 @@ class Workload:
     cold: bool = False  # whether the model outgrows the cache, so that weights come from memory
     scope: Scope = Scope()
     batched: bool = False  # whether the rows of an operand may belong to different samples
-    expected: Shares = ()  # of an open variant: a few sizes, the smallest first, each with its share of the calls
+    expected: Shares = ()  # a few values of the open sizes, the smallest first, each with its share of the calls
     checked: tuple[SymbolValues, ...] = field(default=(), compare=False)  # the sizes at which a trial is verified
     origin: tuple[Variant, SymbolValues] | None = None  # of one of the `points`: the open variant, and its sizes here
 
     def at(self, values: SymbolValues) -> Workload:
-        """Return the workload with fixed shapes that this one is, given the value of each symbol."""
+        """Return this workload with fixed shapes, given the value of each open size."""
         if not self.variant.is_open:
             return self
         return replace(self, variant=self.variant.at(values), expected=(), checked=())
@@ -93,7 +96,7 @@ class Workload:
 
     @property
     def sizes(self) -> list[SymbolValues]:
-        """The symbols' values at each of the `points`."""
+        """The values of the open sizes at each of the `points`."""
         return [values for values, _ in self.expected] or [()]
 
     @property
@@ -102,7 +105,7 @@ class Workload:
 
     @cached_property
     def points(self) -> tuple[tuple[Workload, float], ...]:
-        """The workload at each of its expected sizes, with their shares. One with fixed shapes is its only point."""
+        """The workload at each expected size, with its share of the calls. With fixed shapes, there is one point."""
         if not self.expected:
             return ((self, 1.0),)
         return tuple((self.point(values), share) for values, share in self.expected)
@@ -152,14 +155,14 @@ class Workload:
 
     @cached_property
     def dot(self) -> Dot:
-        """The instruction that multiplies the first two inputs. Where there is none, estimates go by `LANE_TYPE`'s."""
+        """The instruction that multiplies the first two inputs. If there is none, it is that for float32."""
         if self.task.precision or has_dot(self.variant):
             return dot_of(self.variant, self.target)
         return self.target.dot(LANE_TYPE)
 
     @cached_property
     def element_bytes(self) -> int:
-        """The size that estimates give to one element."""
+        """The bytes of one element, as estimates count them."""
         return self.dot.left.bytes
 
     @property
@@ -188,11 +191,11 @@ class Template(ABC):
 
     template: ClassVar[str]
     is_exact: ClassVar[bool] = True  # False for an algorithm that trades rounding error for speed
-    can_be_default: ClassVar[bool] = True  # False for one whose small gain has to be measured to be worth its memory
+    can_be_default: ClassVar[bool] = True  # False if only tuning may choose it, as when it needs much memory
     mixes_rows: ClassVar[bool] = False  # True if one row's values reach another's result; not used for batches
     for_gpu: ClassVar[bool] = False
     handles_open_sizes: ClassVar[bool] = False  # whether `applies` and `emit` take dims that are known only at run time
-    precisions: ClassVar[frozenset[str]] = frozenset()  # those that it computes in; `applies` is asked for no others
+    precisions: ClassVar[frozenset[str]] = frozenset()  # the narrow precisions that it can compute in
 
     # How many of a processor's threads may take part. With 0, the estimate decides; see `threads.py`. It is no knob.
     launch_threads: int = field(default=0, kw_only=True, repr=False)
@@ -200,11 +203,11 @@ class Template(ABC):
     @classmethod
     @abstractmethod
     def applies(cls, variant: Variant) -> bool:
-        """Whether every setting of the knobs computes this variant."""
+        """Return whether the template can compute this variant. It must then be right with every choice of knobs."""
 
     @classmethod
     def runs_on(cls, variant: Variant, target: Target) -> bool:
-        """Whether the target has the instructions that it needs, for a variant to which it `applies`."""
+        """Return whether the target has the instructions that the template needs. Asked only if it `applies`."""
         return True
 
     @classmethod
@@ -213,35 +216,47 @@ class Template(ABC):
 
     @classmethod
     def has_good_estimates(cls) -> bool:
-        """Whether `estimate` ranks well. If not, the search trusts trials sooner, and always tries the template."""
+        """Return whether `estimate` puts schedules in about the right order.
+
+        If not, the search always tries the template, and trusts measured times sooner.
+        """
         return cls.is_built_in()
 
     def estimate(self, workload: Workload) -> float:
-        """Return the time of one run, in cycles. It ranks the space, so only its order has to be good."""
+        """Return a guess at the time of one run, in cycles.
+
+        The search tries the lowest estimates first. So only their order has to be good.
+        """
         return 1 + workload.task.flops / (3 * workload.target.lanes * workload.threads)
 
     @abstractmethod
     def emit(self, k: KernelBuilder, io: Operands) -> None:
-        """Write the loop nest."""
+        """Write the kernel's loops with the builder `k`. `io` has the kernel's inputs and output."""
 
     def error(self, workload: Workload) -> float:
         """Return the usual largest error, as a share of the output's largest magnitude."""
         return 1e-6
 
     def work(self, workload: Workload) -> tuple[int, int]:
-        """Return the arithmetic operations that the algorithm cannot do without, and its bytes of constants."""
+        """Return the number of arithmetic operations that the algorithm needs, and the bytes of its constants."""
         return workload.task.flops, sum(x.type.nbytes for x in workload.variant.inputs if x.constant)
 
     def instruction(self, workload: Workload) -> Dot:
-        """Return the dot instruction whose peak rate limits that `work`."""
+        """Return the instruction that does the arithmetic of `work`. Its peak rate is the kernel's limit."""
         return workload.dot
 
     def traits(self, workload: Workload) -> dict[str, float]:
-        """Return features for the cost model: positive amounts that bear on speed in the same way for every task."""
+        """Return named features from which the cost model learns, such as the share of a cache that a tile takes.
+
+        Each must be positive, and must affect speed in the same way for every task.
+        """
         return {}
 
     def code_key(self, workload: Workload) -> Hashable:
-        """Return a value that is equal for schedules which are sure to generate the same code. Only one is built."""
+        """Return a key that is equal for schedules which are sure to generate the same code.
+
+        The tuner builds only one of the schedules that share a key.
+        """
         return self
 
     def essence(self, workload: Workload) -> Hashable:
@@ -275,7 +290,7 @@ class Template(ABC):
 
     @property
     def algorithm(self) -> Hashable:
-        """The first knob's value. It alone may change `work` and `error`."""
+        """The value of the first knob. No other knob may change `work` or `error`."""
         return next(iter(self.knobs.values()), None)
 
     def lower(self, variant: Variant, target: Target) -> LoopKernel:

@@ -21,10 +21,10 @@ class Pass:
 
     name: str
     function: Callable[[Graph], Graph]
-    level: int | None = None  # from which it runs unasked
+    level: int | None = None  # the optimisation level from which it runs by default
     before: str | None = None
     after: str | None = None
-    handles_open_sizes: bool = False  # asked only of a user's pass; the built-in ones all do
+    handles_open_sizes: bool = False  # whether it can take open sizes, as every built-in pass can
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not re.fullmatch(r"\w[\w.-]*", self.name):

@@ -23,19 +23,21 @@ def line_elements(dtype: DType) -> int:
 
 @dataclass(frozen=True)
 class Panels:
-    """How matrices of depth x columns are packed: in panels of `width` columns, each in the order of its use.
+    """The layout of packed weights. A matrix of depth x columns is cut into *panels* of `width` columns.
 
-    One panel is indexed by [word, column, step of the word]. With one product an instruction, that is [step, column].
+    A *step* is one position along the depth. A *word* is the steps that one instruction multiplies at once, such as
+    four for bytes. A panel is indexed by [word, column, step in the word]. If a word is one step, that is [step,
+    column].
 
     Inputs with a zero point need each column's total, since `sum((x - zero) * w) = sum(x * w) - zero * sum(w)`. The
-    totals lie just before the panel, in the type of the sums, and take the room of some of its steps.
+    totals lie just before the panel, and have the type of the sums.
     """
 
     depth: Dim
     columns: Dim
     width: int
     lanes: int  # columns in one vector of sums
-    strides: tuple[Dim, Dim] | None = None  # of steps and columns, for a matrix that is read in place and not packed
+    strides: tuple[Dim, Dim] | None = None  # along steps and columns, if the matrix is read in place and not packed
     dot: Dot | None = None
     has_totals: bool = False
 
@@ -50,12 +52,12 @@ class Panels:
 
     @property
     def total_steps(self) -> int:
-        """The steps whose room the totals take."""
+        """The size of a panel's totals, counted in steps."""
         return self.dot.accumulator.bits // self.dot.right.bits if self.dot and self.has_totals else 0
 
     @property
     def count(self) -> int:
-        """The panels in one matrix."""
+        """The number of panels in one matrix."""
         return ceil_div(self.columns, self.width)
 
     @property
@@ -64,17 +66,17 @@ class Panels:
         return (self.padded_depth + self.total_steps) * round_up(self.columns, self.lanes)
 
     def offset(self, matrix: Index, panel: Span | MaskedSpan) -> Expr:
-        """Return where the panel with those columns starts."""
+        """Return the offset, in elements, of the panel that holds these columns of a matrix."""
         totals = self.total_steps * round_up(panel.size, self.lanes)
         return panel.start * (self.padded_depth + self.total_steps) + matrix * self.size + totals
 
     def totals(self, panel: Pointer, width: int, column: Index) -> Pointer:
-        """Return where a panel of that width has the total of a column."""
+        """Return the address of a column's total, in a panel of this `width`."""
         assert self.dot
         return Pointer((panel + -self.total_steps * width).address, self.dot.accumulator) + column
 
     def centring(self, panel: Pointer, columns: int, zero: Expr) -> list[Expr]:
-        """Return what takes the zero point out of the sums, for each vector of a panel with that many columns."""
+        """Return the vectors that must be added to a panel's sums to take the zero point out of the inputs."""
         assert self.dot
         width = round_up(columns, self.lanes)
         factor = input_offset(self.dot) - cast(zero, self.dot.accumulator)
@@ -110,9 +112,10 @@ class Panels:
         return np.ascontiguousarray(pieces[0]) if len(pieces) == 1 else np.concatenate(pieces, axis=1)
 
     def gather(self, matrix: Pointer, strides: Sequence[Dim], word: Span, columns: Span | MaskedSpan) -> Expr:
-        """Read one vector of a panel from a matrix that is not packed, and has these strides of steps and columns.
+        """Read one vector of a panel from a matrix that is not packed.
 
-        Where `word` has too few steps, or `columns` too few for a vector, the rest is zeros.
+        `strides` are the matrix's strides along its steps and its columns. If `word` has too few steps, or `columns`
+        has too few columns to fill a vector, the rest is zeros.
         """
         step_stride, column_stride = strides
         places = [matrix + step * step_stride + columns.start * column_stride for step in word.indices()]
@@ -127,7 +130,7 @@ class Panels:
         return interleaved([with_lanes(vector, self.lanes) for vector in vectors])
 
     def copy(self, k: KernelBuilder, matrix: Pointer, strides: Sequence[Dim], columns: MaskedSpan, to: Pointer) -> None:
-        """Pack one panel at run time, from a matrix that has these strides of steps and columns."""
+        """Pack one panel at run time. `strides` are the matrix's strides along its steps and its columns."""
         width = round_up(columns.size, self.lanes)
         totals = {}
         if self.dot and self.has_totals:

@@ -35,7 +35,20 @@ Reader: TypeAlias = Callable[[Expr, int], Expr]  # it loads the vector of weight
 
 
 class Sums:
-    """The accumulators of one tile, which start at zero. Call `accumulate` to add to them, and then read `results`."""
+    """The accumulators of one tile, which start at zero. Call `accumulate` to add to them, and then read `results`.
+
+    shape: The tile's rows and columns.
+    panel: The start of the tile's weights.
+    panels: The layout of the weights.
+    turn: The tile's slot among those that prefetch the next panel. With `None`, it does not prefetch that.
+    target: If it is given, the tile multiplies by lane where the target can.
+    wanted, wanted_rows: Other memory that the tile prefetches.
+    active: How many columns exist, if the panel is read in place and is one masked vector.
+    steps_ahead: How far ahead the tile prefetches in its own panel.
+    copy: Where to store a panel of a narrower type as it is widened.
+    read: A function that loads weights which lie in no panel.
+    has_whole_words: Whether the inputs of each word lie side by side. Their stride then only leads to a word's start.
+    """
 
     def __init__(
         self,
@@ -53,15 +66,6 @@ class Sums:
         has_whole_words: bool = False,
         wanted_rows: PrefetchRows | None = None,
     ) -> None:
-        """`shape` is the tile's rows and columns, and `panel` the start of its weights.
-
-        Given a slot as `turn`, the tile prefetches its part of the next panel, so that memory is never idle.
-        Given the `target`, it multiplies by lane where that is possible. It also prefetches what is `wanted`.
-        A panel that is read in place may be one masked vector, with `active` columns. Its rows are prefetched
-        `steps_ahead` of the sum. A packed panel of a narrower type is widened, and stored in `copy` if that is given.
-        Weights that lie in no such panel are loaded by `read`. If the inputs `has_whole_words`, the steps of each word
-        lie side by side, as in a panel, and their stride only tells where each word starts.
-        """
         self.k = k
         self.panel = panel
         self.panels = panels
@@ -88,7 +92,10 @@ class Sums:
         self.registers = [[k.register(zero) for _ in range(vectors)] for _ in range(rows)]
 
     def centre(self, zero: Expr) -> None:
-        """Start the sums so that they come out as if `zero` had been taken from every input. All steps must follow."""
+        """Start the sums so that the results are as if `zero` had been subtracted from every input.
+
+        Call it before `accumulate`. The results are right only after all the panel's steps have been accumulated.
+        """
         self.start_from([self.k.let(vector) for vector in self.panels.centring(self.panel, self.columns, zero)])
 
     def centre_rows(self, zeros: Sequence[Expr]) -> None:
@@ -99,7 +106,7 @@ class Sums:
                 self.k.assign(register, vector)
 
     def start_from(self, vectors: Sequence[Expr]) -> None:
-        """Like `centre`, given what `Panels.centring` returns, to which anything may have been added."""
+        """Like `centre`, from the vectors that `Panels.centring` returns. You may add a bias to them first."""
         self._inputs_as = self.dot.inputs_as
         for registers in self.registers:
             for register, vector in zip(registers, vectors, strict=True):
@@ -114,11 +121,15 @@ class Sums:
         unroll: int,
         each_turn: Callable[[Span], None] | None = None,
     ) -> None:
-        """Add `steps` products to each sum, with `unroll` words of each row in one turn of the loop.
+        """Write the loop that adds `steps` products to each sum.
 
-        The inputs of a row start at its pointer in `rows`, and lie `stride` apart. The weights start at step `first`
-        of the panel, which must be the start of a word. If the steps end inside a word, its other weights must be zero.
-        `each_turn` is given the steps of each whole turn, and may add prefetches to it.
+        `rows` has the address of each row's first input. A row's inputs lie `stride` apart. One turn of the loop takes
+        `unroll` words of each row.
+
+        The weights start at step `first` of the panel, which must be the start of a word. If the steps end inside a
+        word, the other weights of that word must be zero.
+
+        `each_turn` is called with the steps of each whole turn. It may add prefetches.
         """
 
         def add_piece(piece: Piece, starts: Sequence[Pointer], step_stride: Dim) -> None:
@@ -254,7 +265,7 @@ class Sums:
     def scale(self, row_scales: Sequence[Expr], column_scales: Pointer) -> None:
         """Turn the sums into float32, and multiply each by the scales of its column and its row.
 
-        The column's comes first. Rows may have any size, and a huge one then overflows only if its result does.
+        The column's scale is applied first. A row with a huge scale then overflows only if its result does.
         """
         k = self.k
         by_column = [k.let((column_scales + at).load(self.lanes)) for at in range(0, self.width, self.lanes)]
@@ -263,12 +274,15 @@ class Sums:
             registers[:] = [k.register(cast(x, FLOAT32) * scale * by_row) for x, scale in zip(registers, by_column)]
 
     def row(self, number: int) -> Iterator[tuple[int, Expr]]:
-        """Yield each vector of one row's sums, without its padding, and the column at which it starts."""
+        """Yield the first column and the vector, for each vector of one row's sums. Padding lanes are cut off."""
         for column, register in zip(range(0, self.width, self.lanes), self.registers[number]):
             yield column, with_lanes(register, min(self.lanes, self.columns - column))
 
     def results(self, rows: Sequence[Sequence[Expr]], first: Expr) -> list[tuple[Expr, tuple[Expr, ...]]]:
-        """Return what `Operands.finish` takes, given the index of each row in the output and the first column."""
+        """Return the sums in the form that `Operands.finish` takes.
+
+        `rows` has the index of each row in the output. `first` is the tile's first column.
+        """
         return [
             (vector, (*index, first + column))
             for number, index in enumerate(rows)

@@ -14,7 +14,10 @@ _SMALL_SPACE = 2500
 
 
 class Strategy(ABC):
-    """Searches one variant's space. It only proposes and learns."""
+    """The base class of a search. It proposes schedules from one variant's space, and learns their times.
+
+    The tuner builds, checks and times the schedules. A subclass needs only `candidates`.
+    """
 
     pending: Set[Schedule] = frozenset()  # proposed before and still being tried, where several devices share a search
 
@@ -25,10 +28,13 @@ class Strategy(ABC):
 
     @abstractmethod
     def candidates(self) -> Iterator[Schedule]:
-        """Schedules in the order in which to try them, as things stand. Tried and pending ones are skipped."""
+        """Yield schedules in the order in which to try them, given the times so far.
+
+        You may yield schedules that were tried or are pending. `propose` skips them.
+        """
 
     def propose(self, count: int) -> list[Schedule]:
-        """Up to `count` untried schedules; none when the space is exhausted."""
+        """Return up to `count` schedules that have not been tried. An empty list means that none are left."""
         seen = {*self.seconds, *self.pending}
 
         def fresh() -> Iterator[Schedule]:
@@ -40,7 +46,7 @@ class Strategy(ABC):
         return list(islice(fresh(), count))
 
     def learn(self, seconds: Mapping[Schedule, float]) -> None:
-        """Take in new times. A schedule that was timed again may come again."""
+        """Record the measured time of each schedule. A schedule comes again if it was timed again."""
         self.seconds.update(seconds)
 
     def leaders(self) -> list[Schedule]:
