@@ -7,7 +7,7 @@ from math import isqrt, prod
 from typing import Any
 
 from strop.targets.host import MOST_THREADS
-from strop.templates.register_tile import RegisterTile
+from strop.templates.register_tile import RegisterTile, narrowest_first
 from strop.templates.template import Schedule, Template, Workload, knob_fields
 
 # These only count turns of a loop. Any other knob may multiply the length of the code, or a GPU's threads.
@@ -73,7 +73,7 @@ def _widened(values: Sequence[Any]) -> Sequence[Hashable]:
         tiles = set()
         for tallest, vectors in values:
             tiles |= {RegisterTile(rows, vectors) for rows in range(max(tallest // 2, 1), tallest + 1)}
-        return sorted(tiles, key=lambda tile: (tile.vectors, tile.rows))
+        return narrowest_first(tiles)
     if len(values) > 1 and all(type(value) is int and value > 0 for value in values):
         between = (isqrt(low * high) for low, high in pairwise(values))
         return sorted({*values, *between, max(values[0] // 2, 1), 2 * values[-1]})

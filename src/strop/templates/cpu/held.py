@@ -26,8 +26,14 @@ class Held:
         k = self._k
         with k.when(k.is_first_item()):
             k.store(self._number, wanted - 1)
-        with k.when(~equal(self._number.load(), wanted)):
-            k.store(self._number, wanted)
+        with self.if_changed(wanted):
+            yield
+
+    @contextmanager
+    def if_changed(self, wanted: Expr) -> Iterator[None]:
+        """Like `unless_it_is`, for an item that asks several times. It must have called `begin_item`."""
+        with self._k.when(~equal(self._number.load(), wanted)):
+            self._k.store(self._number, wanted)
             yield
 
     def changes_to(self, wanted: Expr) -> Expr:

@@ -143,7 +143,7 @@ class IntegerWinograd(Template):
             spectra_bytes = INT16.nbytes(input_points * conv.channels)
             second_part += cost.exchange(workload, spectra_bytes) + cost.fetch(workload, spectra_bytes, spectra_bytes)
             first_stage = cost.on_threads(workload, first_part, tiling.tiles * conv.groups)
-            return first_stage + cost.on_threads(workload, second_part, blocks.count * panels) + 1  # it loses a tie
+            return first_stage + cost.on_threads(workload, second_part, blocks.count * panels) + cost.TIE_BREAK
         return cost.on_threads(workload, first_part + second_part, blocks.count * conv.groups)
 
     def _panel_cycles(self, workload: Workload, tiling: WinogradTiling, blocks: Blocks, panels: int) -> float:

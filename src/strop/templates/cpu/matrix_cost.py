@@ -9,13 +9,12 @@ from strop.ir.loops import ALIGNMENT, ceil_div
 from strop.templates import cost, fitted
 from strop.templates.cpu.matrix_operands import column_axis, input_strides
 from strop.templates.cpu.matrix_tile import SIDE
+from strop.templates.cpu.padding import COPY_ITEMS
 from strop.templates.cpu.patch_rows import RowGrid
 from strop.templates.first_sums import without_bias
 from strop.templates.operands import epilogue_cycles
 from strop.templates.register_tile import Blocks, tile_counts
 from strop.templates.template import Workload
-
-_COPY_ITEMS = 64  # the work items of a padded copy, roughly
 
 
 @dataclass(frozen=True)
@@ -41,7 +40,7 @@ class MatrixCost:
         cycles = cost.on_threads(workload, cycles * conv.matrices + self._image_fetching(), items * conv.matrices)
         cycles += self._scratch_bytes * fitted.MATRIX_SCRATCH_BYTE + self._exchanging()
         if input_strides(workload.variant) is None:
-            cycles += cost.on_threads(workload, workload.task.inputs[0].size / workload.target.lanes, _COPY_ITEMS)
+            cycles += cost.on_threads(workload, workload.task.inputs[0].size / workload.target.lanes, COPY_ITEMS)
         return cycles
 
     @cached_property

@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 from strop.graph.task import Variant
 from strop.ir.builder import KernelBuilder, MaskedSpan, Piece
-from strop.ir.dtypes import INDEX, DType
-from strop.ir.expr import Expr, Index, constant, equal, minimum, ravel
+from strop.ir.dtypes import DType
+from strop.ir.expr import Expr, Index, constant, minimum, ravel
 from strop.ir.loops import Array, Packing, Pointer, ceil_div, round_up
 from strop.ir.sizes import is_open, least
 from strop.targets import Target
@@ -256,17 +256,15 @@ class _RoundedCopies(RightPanels):
 
     def __post_init__(self) -> None:
         if self.slab:
-            self.panels = replace(
-                self.panels, depth=least(self.panels.depth, round_up(self.slab, self.panels.products))
-            )
+            slab_depth = round_up(self.slab, self.panels.products)
+            self.panels = replace(self.panels, depth=least(self.panels.depth, slab_depth))
         self.b = self.io.inputs[1]
         self.copy = self._new_copy()
         self.scales = self.k.scratch("scales", self.panels.width, "private", self.b.start.dtype)
-        self.held = self.k.scratch("held", 1, "private", INDEX)  # the position in `b` at which the copy starts
+        self.held = Held(self.k)  # the position in `b` at which the copy starts
 
     def panel(self, matrix: Sequence[Expr], columns: MaskedSpan, block: Expr) -> Panel:
-        with self.k.when(self.k.is_first_item()):
-            self.k.store(self.held, constant(-1))
+        self.held.begin_item()
         return Panel(self.b.at(*matrix, 0, columns.start), columns, ravel(matrix, self.b.shape[:-2]))
 
     def start_slab(self, panel: Panel, slab: Piece, number: Expr) -> Pointer:
@@ -274,9 +272,7 @@ class _RoundedCopies(RightPanels):
         start = panel.stored + slab.start * strides[0]
         columns = panel.columns._replace(start=constant(0))
         rounded = RoundedPanels(self.panels, self.rounding)
-        wanted = self._position(panel, slab.start)
-        with self.k.when(~equal(self.held.load(), wanted)):
-            self.k.store(self.held, wanted)
+        with self.held.if_changed(self._position(panel, slab.start)):
             rounded.copy(self.k, start, strides, columns, self.copy, self.scales, slab.size)
         return self.scales
 
