@@ -38,7 +38,7 @@ def can_prefetch_images(variant: Variant, blocks: Dim) -> bool:
 
 
 def output_weight(variant: Variant) -> int:
-    """Return as how many inputs an estimate counts one output. The sums of bytes may be stored as floats."""
+    """Return the size of one output, counted in inputs. That is 4 where a convolution of bytes stores floats."""
     return variant.output.dtype.bytes if has_zero_point(variant) else 1
 
 

@@ -29,11 +29,13 @@ from strop.templates.register_tile import (
 from strop.templates.rounding import MOST_DEPTH, ROUNDED_PRECISIONS, Rounding, rounding_of, row_cycles, scaling_cycles
 from strop.templates.template import Template, Workload, knob
 
+_LEAST_BLOCK = 6  # rows; one register tile
+_MOST_BLOCK = 4096
 _DEEP = 6144  # steps, from which a panel can outgrow the second-level cache
 _SCALED_DEPTH = 2048  # the most steps that share a length: the error grows with the root of their number
 _SLAB_MULTIPLE = 64  # steps, so that the slabs of a row are whole vectors
 _WIDENING = 2  # cycles to copy one vector of narrow weights
-_ROWS_FOR_SLABS = 24  # fewer hardly read a panel twice
+_ROWS_FOR_SLABS = 24  # with fewer rows, few tiles share a panel, and slabs gain nothing
 
 
 def _tiles(workload: Workload) -> list[RegisterTile]:
@@ -42,7 +44,7 @@ def _tiles(workload: Workload) -> list[RegisterTile]:
 
 
 def _blocks(workload: Workload) -> list[int]:
-    return block_sizes(batched_product(workload.task).rows, least=6, most=4096)
+    return block_sizes(batched_product(workload.task).rows, least=_LEAST_BLOCK, most=_MOST_BLOCK)
 
 
 def _slabs(workload: Workload) -> list[int]:
@@ -61,7 +63,7 @@ def _next_rows(workload: Workload) -> list[bool]:
 
 
 def _near(workload: Workload) -> list[bool]:
-    """Without a far cache, a few rows always fetch near."""
+    """There is a choice only if the last cache is slow to answer. Otherwise a few rows always prefetch just ahead."""
     has_choice = _has_open_rows(workload) and workload.target.has_far_cache and workload.variant.inputs[1].constant
     return [False, True] if has_choice else [False]
 
@@ -138,7 +140,9 @@ class TiledMatMul(Template):
     block: int = knob(_blocks, "rows that use one panel before the next is taken")
     unroll: int = knob([2, 4], "steps of the sum in one turn of its loop")
     prefetch: bool = knob([False, True], "fetch the next weight panel while this one is in use")
-    slab: int = knob(_slabs, "steps of a deep sum that all the block's tiles take before the next; 0 for all", 0, 0)
+    slab: int = knob(
+        _slabs, "steps of a deep sum that all the block's tiles take before the next; 0 for all", least=0, default=0
+    )
     next_rows: bool = knob(_next_rows, "fetch the next tile's rows of the input and the output ahead", default=False)
     near: bool = knob(_near, "let a few rows prefetch just ahead of their sums, and not the next panel", default=False)
     shared: bool = knob(_shared, "round the rows once for all threads, in a stage of their own", default=False)
@@ -165,9 +169,8 @@ class TiledMatMul(Template):
         slab_size = self._slab_size(io.variant)
         by_tile = self._is_by_tile(io.variant)
         b_panels = panels_of(k, io, panels, blocks, self.prefetch, rounding, slab_size, by_tile)
-        slabs = Slabs(
-            k, panels, slab_size, blocks.most_rows, io.variant.task.output.dtype if rounding else dot.accumulator
-        )
+        sums_dtype = io.variant.task.output.dtype if rounding else dot.accumulator
+        slabs = Slabs(k, panels, slab_size, blocks.most_rows, sums_dtype)
         a_rows = self._left_rows(k, io, rounding, blocks, slabs)
 
         for batch, block, panel_number, only in blocks.work_items(k, product.batch_shape, panels.count, by_tile):

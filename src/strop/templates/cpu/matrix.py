@@ -58,7 +58,7 @@ def _column_tiles(workload: Workload) -> int:
     return ceil_div(as_convolution(workload.task).filters, SIDE * workload.target.lanes)
 
 
-def _parts(workload: Workload) -> list[int]:
+def _panels(workload: Workload) -> list[int]:
     return block_sizes(_column_tiles(workload), least=1)
 
 
@@ -98,7 +98,7 @@ class MatrixUnit(Template):
     shifted: Shifted = knob(_shifted_axes, "axes whose taps are read from neighbouring pixels, and not gathered")
     in_place: bool = knob(_in_place, "read evenly spaced rows where they are")
     block: int = knob(_blocks, "pixels of one work item")
-    panels: int = knob(_parts, "tiles of filters in one work item")
+    panels: int = knob(_panels, "tiles of filters in one work item")
     band: int = knob(_bands, "tiles of filters that use one tile of pixels before the next is taken")
     pieces: int = knob([1, 2, 4], "into which a step is cut; some pixels of the tile before are finished after each")
     prefetch: bool = knob([False, True], "fetch the next weights while these are in use")

@@ -137,9 +137,8 @@ class MatrixCost:
         if not self.prefetch_images:
             return cycles
         width = SIDE * workload.target.lanes
-        lines = (
-            sum(ceil_div(x.dtype.nbytes(width), ALIGNMENT) for x in self._finished) * variant.output.type.size / width
-        )
+        lines_a_row = sum(ceil_div(x.dtype.nbytes(width), ALIGNMENT) for x in self._finished)  # of one tile
+        lines = lines_a_row * variant.output.type.size / width
         if self.stride_in_place:
             lines += inputs / ALIGNMENT * ceil_div(self._column_tiles, self.band)
         return cycles * (1 - fitted.MATRIX_PREFETCHED_IMAGES) + lines * fitted.MATRIX_PREFETCH

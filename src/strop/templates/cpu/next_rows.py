@@ -25,7 +25,10 @@ def activation_bytes(variant: Variant) -> int:
 
 
 class Share(NamedTuple):
-    """A tile prefetches part `number` of `of` of as many rows of `a` as it has itself, which lie `rows_below` them."""
+    """What one tile prefetches of `a`.
+
+    Take as many rows as the tile has, `rows_below` its own. Cut them into `of` parts. The tile fetches part `number`.
+    """
 
     rows_below: Index
     number: Index = 0

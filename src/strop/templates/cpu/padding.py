@@ -152,7 +152,7 @@ def _transpose(k: KernelBuilder, pixels: View, count: Index, row: Pointer, size:
 
 
 def _interleaved(planes: Sequence[Expr]) -> Expr:
-    """Take one lane from each of several vectors in turn. Unlike `vectors.interleaved`, it takes any number."""
+    """Like `vectors.interleaved`, as one shuffle whose two operands each hold half of the planes."""
     pixels = planes[0].lanes
     half = 1 << (ceil_div(len(planes), 2) - 1).bit_length()  # the planes in each operand of the shuffle
     whole = [with_lanes(plane, max(pixels, 2)) for plane in (*planes, *[planes[-1]] * (2 * half - len(planes)))]

@@ -262,9 +262,8 @@ class Sliding(Template, ABC):
             run_width = min(self.run * windowed_op(task).strides[-1] + 2 * window_shape(task)[-1], width)
             band = min(self.band, prod(task.output.shape[2:-1]))
             rereading = cost.fetch(workload, rereads / band, window_rows * row_size * channels)
-            rereading += cost.fetch(
-                workload, rereads - rereads / band, window_rows * run_width * scale * channels_a_pass
-            )
+            held_by_run = window_rows * run_width * scale * channels_a_pass
+            rereading += cost.fetch(workload, rereads - rereads / band, held_by_run)
         else:
             held = window_rows * row_size * (channels_a_pass if self.band > 1 else channels)
             rereading = cost.fetch(workload, rereads, held)

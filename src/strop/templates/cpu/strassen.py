@@ -39,6 +39,9 @@ Square: TypeAlias = Sequence[Sequence[Any]] | Array  # of vectors or of arrays, 
 _LEAST_ROWS = 16
 _LEAST_DEPTH = 96
 _LEAST_COLUMNS = 64
+
+_LEAST_BLOCK = 24  # rows
+_MOST_BLOCK = 1024
 _UNROLL = 4
 _AMPLIFICATION = 2.5  # of rounding errors, by each level
 
@@ -55,7 +58,7 @@ def _tiles(workload: Workload) -> list[RegisterTile]:
 
 
 def _blocks(workload: Workload) -> list[int]:
-    return block_sizes(flat_product(workload.task).rows, least=24, most=1024)
+    return block_sizes(flat_product(workload.task).rows, least=_LEAST_BLOCK, most=_MOST_BLOCK)
 
 
 @dataclass(frozen=True)
@@ -91,10 +94,10 @@ class Strassen(Template):
         if variant.inputs[1].narrow:  # 16 bits would not hold the sums of its weights
             return False
         product = flat_product(variant.task)
-        is_large = (
-            maybe(product.rows >= _LEAST_ROWS) and product.depth >= _LEAST_DEPTH and product.columns >= _LEAST_COLUMNS
-        )
-        return is_large and product.depth % 4 == 0  # so that two levels divide it
+        if not maybe(product.rows >= _LEAST_ROWS):
+            return False
+        has_large_weights = product.depth >= _LEAST_DEPTH and product.columns >= _LEAST_COLUMNS
+        return has_large_weights and product.depth % 4 == 0  # so that two levels divide it
 
     @property
     def side(self) -> int:
@@ -145,9 +148,8 @@ class Strassen(Template):
         depth = product.depth // self.side
         block_bytes = self.factors * blocks.most_rows * depth * workload.element_bytes
         _, weight_bytes = self.work(workload)
-        return product_traits(
-            workload, self.tile, blocks, depth, ceil_div(product.columns, self.side), workload.dot
-        ) | {
+        columns = ceil_div(product.columns, self.side)
+        return product_traits(workload, self.tile, blocks, depth, columns, workload.dot) | {
             "blocks_a_thread": blocks.count * self.shares / workload.threads,
             "block_in_l2": block_bytes / workload.target.l2_bytes,
             "weights_in_l2": weight_bytes / workload.target.l2_bytes,

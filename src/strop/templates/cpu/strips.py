@@ -24,12 +24,13 @@ from strop.templates.operands import Operands, has_zero_point
 from strop.templates.template import Template, Workload, knob
 
 _VECTORS_AT_ONCE = 4  # in filling a row of the strip
+_LEAST_PART = 4  # rows of output in one work item
 _USUAL_BAND = 8  # of quantised layers
 
 
 def _parts(workload: Workload) -> list[int]:
     height = workload.task.output.shape[ROW]
-    return [count for count in (1, 2, 4, 8, 16, 32, 64) if count == 1 or 4 * count <= height]
+    return [count for count in (1, 2, 4, 8, 16, 32, 64) if count == 1 or _LEAST_PART * count <= height]
 
 
 def _bands(workload: Workload) -> list[int]:

@@ -75,7 +75,7 @@ def _tiles(workload: Workload) -> list[RegisterTile]:
 
 
 def _blocks(workload: Workload) -> list[int]:
-    """A narrow product is so quick that it waits for a panel which only the smallest block uses."""
+    """A narrow precision leaves out the smallest block. Its products are so quick that it would wait for weights."""
     blocks = tile_blocks(_most_tiles(workload))
     if cost.has_many_threads(workload):  # these give each thread two blocks, one, or half of one
         tile_counts = {winograd_tiling(workload.task, size).tiles for size in _sizes(workload)}

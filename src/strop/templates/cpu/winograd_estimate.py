@@ -92,6 +92,14 @@ class WinogradEstimate:
         waiting = threads * own_scratch * fitted.COLD_RESULT_BYTE + read_again * fitted.FOREIGN_ROW_BYTE
         return self.workload.element_bytes * waiting
 
+    def _one_product_cycles(self) -> float:
+        """Return the time to multiply all tiles at one point by one matrix of weights."""
+        workload = self.workload
+        tiling = self.tiling
+        filters = tiling.conv.filters
+        unroll = WinogradKernel.unroll
+        return product_cycles(self.tile, workload.target, tiling.tiles, filters, tiling.depth, unroll, workload.dot)
+
     def _multiply_cycles(self) -> float:
         workload = self.workload
         tiling = self.tiling
@@ -102,9 +110,7 @@ class WinogradEstimate:
         weights = products * tiling.depth * round_up(conv.filters, target.lanes)
         footprint = self.block_scratch + tiling.points * tiling.depth * self.width
 
-        cycles = products * product_cycles(
-            self.tile, target, tiling.tiles, conv.filters, tiling.depth, WinogradKernel.unroll, workload.dot
-        )
+        cycles = products * self._one_product_cycles()
         if workload.task.precision:
             cycles += tiling.points * self.panels * blocks.tiles * fitted.WINOGRAD_SCALED_TILE
         if self.prefetches_images:
@@ -161,9 +167,7 @@ class WinogradEstimate:
         weights = products * tiling.depth * columns
 
         items = products * panels * blocks.tiles
-        cycles = products * product_cycles(
-            self.tile, target, tiling.tiles, conv.filters, tiling.depth, WinogradKernel.unroll, workload.dot
-        )
+        cycles = products * self._one_product_cycles()
         cycles += items * (fitted.WORK_ITEM + fitted.TILE_ITEM)
         if workload.task.precision:
             cycles += items * fitted.WINOGRAD_SCALED_TILE
@@ -172,19 +176,16 @@ class WinogradEstimate:
         # Each tile reads its panel, each panel its block's inputs, and each block its point's weights.
         block_inputs = blocks.most_rows * tiling.depth
         panel_size = tiling.depth * width
-        rereading = fitted.PANEL_REREAD * cost.fetch(
-            workload, weights * blocks.tiles, panel_size + blocks.tile * tiling.depth
-        )
-        rereading += cost.fetch(
-            workload, products * blocks.count * block_inputs * (panels - 1), block_inputs + panel_size
-        )
+        tile_inputs = blocks.tile * tiling.depth
+        inputs_read_again = products * blocks.count * block_inputs * (panels - 1)
+        rereading = fitted.PANEL_REREAD * cost.fetch(workload, weights * blocks.tiles, panel_size + tile_inputs)
+        rereading += cost.fetch(workload, inputs_read_again, block_inputs + panel_size)
         rereading += cost.fetch(workload, weights * (blocks.count - 1), block_inputs + tiling.depth * columns)
         cycles = cost.overlapped(cycles, rereading, fitted.REREAD_HIDDEN)
         sharers = workload.threads / products  # of one point
         hidden = fitted.PREFETCHED_WEIGHTS_HIDDEN if self.prefetch else fitted.WEIGHTS_HIDDEN
-        cycles = cost.overlapped(
-            cycles, cost.first_fetch(workload, weights, max(min(sharers, blocks.count), 1)), hidden
-        )
+        readers = max(min(sharers, blocks.count), 1)
+        cycles = cost.overlapped(cycles, cost.first_fetch(workload, weights, readers), hidden)
         foreign = inputs * max(sharers / blocks.count, 1) + results
         cycles += workload.element_bytes * foreign * fitted.FOREIGN_ROW_BYTE
         fill = tiling.tiles * columns / (blocks.tiles * min(blocks.tile, tiling.tiles) * panels * width)

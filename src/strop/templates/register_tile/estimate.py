@@ -48,9 +48,8 @@ def _tile_cycles(target: Target, dot: Dot, rows: int, vectors: int, depth: int, 
     loads = rows / words_a_load + vectors
 
     # One word of each row takes as long as the slowest of these: multiplying, loading, and waiting for the last sums.
-    multiplying = round_up(rows, dot.rows_at_once) * vectors / dot.per_cycle + _CONVERSION * _conversions(
-        target, dot, rows, vectors
-    )
+    multiplying = round_up(rows, dot.rows_at_once) * vectors / dot.per_cycle
+    multiplying += _CONVERSION * _conversions(target, dot, rows, vectors)
     word_cycles = max(multiplying, loads * fitted.LOAD, dot.latency * (1 + fitted.LATENCY_OVERHEAD))
     if vectors == 1:
         word_cycles *= 1 + fitted.TALL_TILE_OVERHEAD * max(rows - ENOUGH_ROWS, 0)

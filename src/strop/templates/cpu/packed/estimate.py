@@ -36,9 +36,8 @@ class Estimate:
         if self._op.rounds:
             cycles = self._op.encoding.panels * self._tile(self.rows, vectors)
         else:  # in float32, whatever the precision, and in chains of sums that hide the instruction's latency
-            step = (
-                self.rows * vectors / self._target.dot(FLOAT32).per_cycle + (self.rows + vectors) * fitted.PACKED_LOAD
-            )
+            step = self.rows * vectors / self._target.dot(FLOAT32).per_cycle
+            step += (self.rows + vectors) * fitted.PACKED_LOAD
             cycles = self._op.encoding.panels * self._steps * step
         cycles += self._unpacking() + self._finishing(self.rows)
         cycles = cost.overlapped(cycles, self._first_fetch(), fitted.PREFETCHED_WEIGHTS_HIDDEN)

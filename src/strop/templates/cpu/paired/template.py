@@ -34,6 +34,9 @@ from strop.templates.template import Template, Workload, knob
 _LEAST_ROWS = 8
 _LEAST_DEPTH = 32
 _LEAST_COLUMNS = 32
+
+_LEAST_BLOCK = 7  # rows
+_MOST_BLOCK = 512
 _AMPLIFICATION = 2  # of rounding errors
 
 
@@ -43,7 +46,7 @@ def _tiles(workload: Workload) -> list[RegisterTile]:
 
 
 def _blocks(workload: Workload) -> list[int]:
-    return block_sizes(flat_product(workload.task).rows, least=7, most=512)
+    return block_sizes(flat_product(workload.task).rows, least=_LEAST_BLOCK, most=_MOST_BLOCK)
 
 
 def _next_rows(workload: Workload) -> list[bool]:
@@ -86,9 +89,9 @@ class PairedProduct(Template):
         if not weights.constant or weights.narrow or variant.task.op.is_exact or is_open(weights.type.size):
             return False
         product = flat_product(variant.task)
-        return (
-            maybe(product.rows >= _LEAST_ROWS) and product.depth >= _LEAST_DEPTH and product.columns >= _LEAST_COLUMNS
-        )
+        if not maybe(product.rows >= _LEAST_ROWS):
+            return False
+        return product.depth >= _LEAST_DEPTH and product.columns >= _LEAST_COLUMNS
 
     @classmethod
     def choices(cls, workload: Workload) -> dict[str, Sequence[Hashable]]:
