@@ -94,8 +94,8 @@ def compile(
     threads: The number of threads. By default it is the number of physical cores that the process may use.
     db: The tuning database, as a path or a `Database`. By default it is the file that `STROP_DB` names, or else
         `tuning.db` in your data folder.
-    exact: Turn off the templates `winograd`, `strassen` and `paired`, and ignore an `accuracy_level` of 4. The model
-        is then slower, but closer to plain float32.
+    exact: Turn off the templates `winograd`, `small_winograd`, `strassen` and `paired`, and ignore an `accuracy_level`
+        of 4. The model is then slower, but closer to plain float32.
     tolerance: The error to allow in return for speed. A number such as `2e-3` is a share of an output's largest
         magnitude. Text such as `"cosine=1e-4"`, or a `Tolerance`, chooses another metric. Strop uses the fastest plan
         that was tuned for this tolerance or a tighter one. If there is none, it narrows the precision as far as a quick

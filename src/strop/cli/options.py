@@ -263,8 +263,8 @@ def _model_options(
         bool,
         Option(
             "--exact",
-            help="Turn off the templates winograd, strassen and paired, and keep the inputs of products with "
-            "few-bit weights in float32. The model is then slower, but closer to plain float32.",
+            help="Turn off the templates winograd, small_winograd, strassen and paired, and keep the inputs of "
+            "products with few-bit weights in float32. The model is then slower, but closer to plain float32.",
         ),
     ] = False,
     tolerance: Annotated[
