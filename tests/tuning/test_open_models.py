@@ -131,11 +131,11 @@ def test_records_are_judged_over_the_sizes_that_are_expected_now(db, clock):
 def test_fixed_and_open_trials_guide_each_other(db, clock, first, second):
     clock(lambda schedule, rows: 1 if schedule.unroll == 2 else 3)
     assert "unroll=2" not in explained(second, None).schedule
-    strop.tune(strop.tasks(first), trials=16, db=db, **QUICK)
+    strop.tune(strop.tasks(first), trials=16, template="matmul", db=db, **QUICK)
     guess = explained(second, db)
     assert "nearest tuned task" in guess.basis and "unroll=2" in guess.schedule
 
-    strop.tune(strop.tasks(second), trials=5, db=db, **QUICK)
+    strop.tune(strop.tasks(second), trials=5, template="matmul", db=db, **QUICK)
     unrolls = [trial.schedule["knobs"]["unroll"] for trial in strop.Database(db).trials(guess.task)]
     assert unrolls[0] == 2 and unrolls.count(2) >= 3
 
@@ -144,7 +144,7 @@ def test_a_kernel_takes_a_schedule_for_each_range_of_sizes(db, clock, tmp_path):
     clock(lambda schedule, rows: 100 if schedule.prefetch == (rows > 40) else 200)
     options = {"dims": {"rows": (4, 400)}}
     knobs = extend.Knobs("matmul", set={"tile": [(4, 2)], "block": [24], "unroll": [4]})
-    strop.tune(strop.tasks(product(), **options), trials=14, knobs=knobs, db=db, **QUICK)
+    strop.tune(strop.tasks(product(), **options), trials=14, template="matmul", knobs=knobs, db=db, **QUICK)
     explanation = explained(product(), db, **options)
     few, *_, many = explanation.schedule.split(";")
     assert few.startswith("by_size below") and "prefetch=false" in few and "prefetch=true" in many

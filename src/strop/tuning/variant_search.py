@@ -86,6 +86,10 @@ class SearchLimits:
     error: float = math.inf  # no schedule may have more
     template: str | None = None  # if given, only its schedules and the baselines are tried
 
+    def allows_template_of(self, schedule: Schedule) -> bool:
+        parts = schedule.parts if isinstance(schedule, BySize) else (schedule,)
+        return all(self.template in (None, part.template) for part in parts)
+
 
 class VariantSearch:
     def __init__(
@@ -260,7 +264,7 @@ class VariantSearch:
         others = [*self._borrowed_leaders(), default, *best_of_rough, *self._leaders_by_size()]
         if self.trials >= _TRIALS_BEFORE_THREADS:
             others += self._leader_on_other_threads()
-        others = [schedule for schedule in others if self._limits.template in (None, schedule.template)]
+        others = list(filter(self._limits.allows_template_of, others))
         return list(dict.fromkeys([*baselines, *self.space.named, *others]))
 
     def _leaders_by_size(self) -> list[Schedule]:
@@ -276,7 +280,7 @@ class VariantSearch:
         if not back_end_of(self.workload.target).launches_on_threads:
             return []
         limits = self._limits
-        allowed = (s for s in self.standings if limits.template in (None, s.template))
+        allowed = filter(limits.allows_template_of, self.standings)
         usable = (s for s in allowed if not has_own_count(s) and s.is_within(self.workload, limits.error))
         return [other for leader in islice(usable, 1) for other in with_other_counts(self.workload, leader)]
 
