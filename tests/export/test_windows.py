@@ -40,7 +40,7 @@ def small(lookup_proto):
 
 @pytest.fixture(scope="module")
 def network():
-    return strop.compile("zoo:tiny", target=TARGET, threads=2)
+    return strop.compile("zoo:tiny", target=TARGET, threads=2, exact=True)
 
 
 def test_each_system_has_its_own_kinds_of_file(small, lookup_proto, tmp_path):
@@ -114,7 +114,7 @@ def test_the_example_uses_a_dll_that_the_command_wrote(network, tmp_path):
         cli("compile", folder / "m.strop", "-o", folder / "my net.dll", "--name", "model", "--json").stdout
     )
     assert said["import_library"] == str(folder / "my net.lib")
-    here = strop.compile("zoo:tiny", target="avx2")
+    here = strop.compile("zoo:tiny", target="avx2", exact=True)
     feeds = seeded_feeds(here, 0)
     next(iter(feeds.values())).tofile(folder / "in")
     execute(folder, *build(folder, EXAMPLES / "run_model.c", "my net.lib"), 2, 3, "in", "out")
@@ -130,11 +130,12 @@ def test_models_of_each_kind_of_file_share_a_program(tmp_path):
         "third.lib": convolutions((8, 3), seed=2),
         "bytes.obj": onnx.parser.parse_model(BYTES),
     }
+    # Without `exact`, this machine's caches might favour another algorithm than the usual ones of TARGET do.
     for name, source in sources.items():
-        strop.save_library(strop.compile(source, target=TARGET, threads=2), tmp_path / name)
+        strop.save_library(strop.compile(source, target=TARGET, threads=2, exact=True), tmp_path / name)
     libraries = [name.replace(".dll", ".lib") for name in sources]
     command = build(tmp_path, main_for([Path(name).stem for name in sources]), *libraries)
-    models = [strop.compile(source, target="avx2", threads=2) for source in sources.values()]
+    models = [strop.compile(source, target="avx2", threads=2, exact=True) for source in sources.values()]
     feeds = [seeded_feeds(model, 0) for model in models]
     for model, own, got in zip(models, feeds, answers(tmp_path, command, models, feeds), strict=True):
         np.testing.assert_array_equal(*got.values(), *model.run(None, own))
