@@ -73,8 +73,6 @@ def test_the_budget_of_a_text_model_does_not_rest_on_one_lucky_request(tmp_path)
 
 def test_bench_gives_a_text_model_tokens_from_its_whole_vocabulary(monkeypatch):
     """On only the tokens 0 and 1, right answers of a trained MiniLM differ by half of their magnitude."""
-    from strop.api import benchmarking
-
     model = onnx.parser.parse_model("""
         <ir_version: 10, opset_import: ["": 18]>
         words (int64[32] ids) => (int32[32, 16] y) {
@@ -85,5 +83,5 @@ def test_bench_gives_a_text_model_tokens_from_its_whole_vocabulary(monkeypatch):
     """)
     for name, array in {"table": floats(500, 16), "weights": np.ones((16, 16), np.int8)}.items():
         model.graph.initializer.append(onnx.numpy_helper.from_array(array, name))
-    monkeypatch.setattr(benchmarking, "compare", lambda saved, original, feeds, *rest: feeds["ids"])
+    monkeypatch.setattr(SideBySide, "repeat", lambda self, feeds: feeds["ids"])
     assert 250 < strop.bench(model, threads=1).max() < 500
