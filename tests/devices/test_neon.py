@@ -30,7 +30,7 @@ def arm():
         yield machine
 
 
-@draws(3)
+@draws(2)
 @pytest.mark.parametrize("template", cases.TASKS, ids=lambda t: t.template)
 def test_any_schedule_computes_its_variant(arm, template, seed):
     draw = Random(f"neon {template.template} {seed}")

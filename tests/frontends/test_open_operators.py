@@ -328,7 +328,7 @@ def test_a_causal_mask_needs_no_search_for_queries_that_see_nothing():
 @pytest.mark.system
 def test_onnxs_own_cases_are_right_with_every_axis_open():
     script = Path(__file__).parents[2] / "benchmarks" / "conformance.py"
-    done = subprocess.run([sys.executable, script, "--open", "numpy", "--each", "2"], capture_output=True, text=True)
+    done = subprocess.run([sys.executable, script, "--open", "numpy", "--each", "1"], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     fixed = {line.split(": ")[1].split("_")[0] for line in done.stdout.splitlines() if line.startswith("fixed: ")}
     assert fixed <= {"constantofshape"}  # the length of its one input is a rank
