@@ -23,7 +23,7 @@ from strop.templates.cpu.sliding import DepthwiseConv, Pooling
 from strop.templates.cpu.small_winograd import SmallWinograd
 from strop.templates.cpu.winograd import Winograd
 
-FORMS = {DirectConv: {"by_tile": True, "results": True}, Winograd: {"by_point": True}}
+FORMS = {DirectConv: {"by_tile": True, "results": True, "ahead": True}, Winograd: {"by_point": True}}
 each_template = pytest.mark.parametrize("template", FORMS, ids=lambda t: t.template)
 
 
@@ -34,6 +34,15 @@ def test_it_computes_its_variant(template, seed):
     draw, target = Random(f"many {template.template} {seed}"), RUNNABLE[seed % len(RUNNABLE)]
     variant = cases.variant(draw, template)
     schedule = replace(cases.schedule(draw, template, variant, target), **FORMS[template])
+    fixed_sizes.check(draw, variant, schedule, target)
+
+
+@pytest.mark.system
+@draws(2)
+def test_a_small_image_that_is_fetched_ahead_is_right(seed):
+    draw, target = Random(f"many ahead {seed}"), RUNNABLE[seed % len(RUNNABLE)]
+    variant = cases.variant(draw, SmallWinograd)
+    schedule = replace(cases.schedule(draw, SmallWinograd, variant, target), shared=True, ahead=True)
     fixed_sizes.check(draw, variant, schedule, target)
 
 
@@ -84,3 +93,9 @@ def test_weights_that_memory_cannot_deliver_are_not_enlarged():
 def test_two_threads_search_none_of_these_forms():
     choices = Space(Workload(layer(64, 64, 14, 3), TARGETS["avx512"], threads=2)).choices
     assert all(choices[template][knob] == [False] for template, knobs in FORMS.items() for knob in knobs)
+    assert choices[SmallWinograd]["ahead"] == [False]
+
+
+@pytest.mark.parametrize("shape", [(96, 64, 21, 1), (160, 256, 12, 3)])
+def test_many_threads_fetch_ahead_what_others_wrote(shape):
+    assert default_schedule(Workload(layer(*shape), TARGETS["avx512"], 16, cold=True)).ahead

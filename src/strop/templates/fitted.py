@@ -74,6 +74,9 @@ PREFETCHED_IMAGES_HIDDEN = 0.5  # on top of that
 THREAD_WEIGHT_BYTE = 1 / 35  # the wait that prefetching leaves, for each of many threads that read the same weights
 COLD_RESULT_BYTE = 1 / 10  # the wait of one of many threads for outputs, residuals and scratch that nothing prefetched
 RESULT_PREFETCH = 1.5  # one cache line of those
+NEXT_INPUTS_HIDDEN = 0.5  # of the wait for inputs that other cores wrote, if each tile prefetches those of the next
+JUST_AHEAD_HIDDEN = 0.2  # of the wait for a first panel, if the first tile prefetches just ahead of its sums
+CROWDED_ROW_OVERHEAD = 0.02  # on many threads, for each row from the eighth on, if all rows fall into one cache set
 
 # Direct convolution in a narrow precision
 BAND_VECTOR = 1.0  # copying, measuring and rounding one vector of a band, in the first-level cache
@@ -122,6 +125,7 @@ WINOGRAD_PANEL_FETCHES = 0.85  # fetches that each tile pays for a panel that ou
 WINOGRAD_SCALED_TILE = 12.0  # finding the scales of a register tile, and the pixels that it prefetches
 WINOGRAD_IMAGE_FETCHES = 0.6  # what prefetching the images saves, as a share of fetching them
 WINOGRAD_PANEL_POINT = 10.0  # starting one point of one tile in a panel. It counts only on many threads
+WINOGRAD_PREFETCH_START = 20.0  # starting the prefetches of one register tile; likewise
 WINOGRAD_ROUNDING = 0.6  # what rounding a point costs, as a share of a row that has not just been written
 WINOGRAD_INPUTS_HIDDEN = 0.7
 WINOGRAD_WEIGHTS_HIDDEN = 0.4

@@ -18,7 +18,15 @@ from strop.targets import Target
 from strop.templates import cost
 from strop.templates.correlation import Correlation, correlation, is_convolution, is_depthwise, is_integer_convolution
 from strop.templates.cpu.direct_estimate import DirectEstimate
-from strop.templates.cpu.direct_images import far_images, has_few_planes, planes_below, result_rows, share_of_pixels
+from strop.templates.cpu.direct_images import (
+    far_images,
+    has_dense_pixels,
+    has_few_planes,
+    next_inputs,
+    planes_below,
+    result_rows,
+    share_of_pixels,
+)
 from strop.templates.cpu.direct_weights import gate_weights, gating_cycles, packed_weights
 from strop.templates.cpu.patches import ConvInput, Patches, Pixel, conv_input
 from strop.templates.cpu.pixel_tiles import (
@@ -36,9 +44,11 @@ from strop.templates.register_tile import (
     HALVES,
     HalvedSums,
     Panels,
+    PrefetchSlot,
     RegisterTile,
     Sums,
     block_sizes,
+    dividing_tiles,
     halved_panels,
     input_offset,
     narrowest_first,
@@ -66,6 +76,8 @@ def _tiles(workload: Workload) -> list[RegisterTile]:
     tiles = tiles_for_threads(workload, conv.pixels, conv.filters)
     if _has_short_steps(workload):
         tiles += register_tiles(workload.target, conv.pixel_shape[-1], conv.filters, workload.dot)
+    if any(_ahead(workload)):
+        tiles += dividing_tiles(tiles, conv.pixels)
     if any(_halves(workload)):
         vectors = ceil_div(HALVES * conv.filters, workload.target.lanes)
         halved = register_tiles(workload.target, conv.pixels, HALVES * conv.filters, workload.dot)
@@ -114,6 +126,10 @@ def _planes(workload: Workload) -> list[bool]:
     return [has_few_planes(workload.variant)]
 
 
+def _ahead(workload: Workload) -> list[bool]:
+    return [False] if has_zero_point(workload.variant) else cost.on_many_threads(workload)
+
+
 @dataclass(frozen=True)
 class DirectConv(Template):
     """Direct convolution. A tile of output pixels by output channels is summed in registers, from inputs
@@ -138,6 +154,7 @@ class DirectConv(Template):
     results: bool = knob(cost.on_many_threads, "fetch a tile's outputs and residuals during its sums", default=False)
     halves: bool = knob(_halves, "sum two channels at once, for half as many filters in a vector", default=False)
     planes: bool = knob(_planes, "fetch the next rows of a planar input with few channels ahead", default=False)
+    ahead: bool = knob(_ahead, "fetch the next tile's inputs, and a first tile's own weights", default=False)
 
     @classmethod
     def applies(cls, variant: Variant) -> bool:
@@ -194,12 +211,17 @@ class DirectConv(Template):
                         next_block = share_of_pixels(io, source.view, after, tiles.blocks.most_rows, in_block)
                     if prefetches_planes:
                         next_block += planes_below(io, pixels, panel_number, panels.count)
+                    if self.ahead and has_dense_pixels(io.variant):
+                        next_block += next_inputs(io, source.view, pixels)
 
+                    is_cold = self._is_cold(k, slot) if self.ahead else None
                     results = None
                     if self.results:
                         results = result_rows(k, io, pixels, phase, Span(channels[0], filters.size), panels.depth)
                     shape = (len(pixels), filters.size)
-                    sums = kind_of_sums(k, shape, panel, panels, next_panel, io.target, next_block, wanted_rows=results)
+                    sums = kind_of_sums(
+                        k, shape, panel, panels, next_panel, io.target, next_block, wanted_rows=results, is_cold=is_cold
+                    )
                     if starts:
                         sums.start_from(starts)
                         patches.accumulate_words(sums, pixels, self.unroll, skips)
@@ -208,6 +230,12 @@ class DirectConv(Template):
                     if isinstance(sums, HalvedSums):
                         sums.join()
                     finish_tile(k, first_sums.operands, sums, pixels, phase, channels)
+
+    def _is_cold(self, k: KernelBuilder, slot: PrefetchSlot) -> Expr:
+        """Whether a tile reads a panel that no earlier tile of its thread has read or prefetched."""
+        starts_panel = equal(slot.number, 0)
+        starts_thread = k.is_first_item() if self.by_tile else k.is_first_item() & starts_panel
+        return k.let(starts_thread if self.prefetch else starts_thread | starts_panel, "is_cold")
 
     def _is_halved(self, variant: Variant) -> bool:
         return self.halves and _can_halve(variant)
@@ -235,7 +263,7 @@ class DirectConv(Template):
 
     def _prefetches_images(self, conv: Correlation, images: Dim) -> bool:
         has_next_block = maybe(self.block < conv.pixels)
-        return self.prefetch and has_next_block and conv.matrices == 1 and images != 0
+        return self.prefetch and not self.ahead and has_next_block and conv.matrices == 1 and images != 0
 
     def traits(self, workload: Workload) -> dict[str, float]:
         return self._estimate_for(ungated_workload(workload)).traits()
@@ -260,6 +288,7 @@ class DirectConv(Template):
             in_rows=self.in_rows,
             by_tile=self.by_tile,
             results=self.results,
+            ahead=self.ahead,
             is_halved=self._is_halved(variant),
         )
 

@@ -6,17 +6,25 @@ from math import prod
 from strop.ir.loops import ceil_div, round_up
 from strop.templates import cost, fitted
 from strop.templates.correlation import Correlation, input_block
-from strop.templates.cpu.direct_images import far_images, output_weight, result_cycles
+from strop.templates.cpu.direct_images import far_images, has_dense_pixels, output_weight, result_cycles
 from strop.templates.cpu.padding import COPY_ITEMS, copy_cycles
 from strop.templates.cpu.pixel_tiles import PixelTiles, divides_by_open_sizes, skips_padding
 from strop.templates.cpu.words import Stretches, copied_dtype
 from strop.templates.first_sums import without_bias
 from strop.templates.operands import CHANNEL, epilogue_cycles, has_zero_point
 from strop.templates.quantized_epilogue import TOGETHER
-from strop.templates.register_tile import HALVES, RegisterTile, product_cycles, product_traits, uneven_panels
+from strop.templates.register_tile import (
+    ENOUGH_ROWS,
+    HALVES,
+    RegisterTile,
+    product_cycles,
+    product_traits,
+    uneven_panels,
+)
 from strop.templates.template import Workload
 
 _PREFETCHED_SHARE = 0.5  # of the second-level cache, that the weights and two blocks of pixels may take
+_SET_PERIOD = 4096  # bytes, after which addresses fall into the same set of the first-level cache
 
 
 @dataclass(kw_only=True)
@@ -34,12 +42,17 @@ class DirectEstimate:
     in_rows: bool
     by_tile: bool
     results: bool
+    ahead: bool
     is_halved: bool
 
     def __post_init__(self) -> None:
         workload = self.workload
         conv = self.conv
         self.blocks = self.tiles.blocks
+        self.prefetches_inputs = self.ahead and has_dense_pixels(workload.variant)
+        self.inputs = workload.task.inputs[0].size
+        if cost.has_many_threads(workload) and conv.matrices == 1:  # a stride may pass over most of them
+            self.inputs = min(self.inputs, conv.pixels * conv.depth)
         self.lanes = workload.target.lanes // HALVES if self.is_halved else workload.target.lanes  # filters a vector
         self.panels = conv.matrices * ceil_div(conv.filters, self.tile.vectors * self.lanes)
         self.stretches: Stretches | None = None
@@ -110,16 +123,27 @@ class DirectEstimate:
             if conv.matrices == 1 and not self.stretches:  # bytes have a term of their own for uneven threads
                 cycles *= uneven_panels(workload, blocks, columns, width)
             return cost.on_threads(workload, cycles, items)
+        if self._rows_share_sets():
+            cycles *= 1 + fitted.CROWDED_ROW_OVERHEAD * max(blocks.tile - ENOUGH_ROWS + 1, 0)
         threads = min(workload.threads, items)
         readers = min(max(threads / (blocks.count * conv.groups), 1), self.panels / conv.groups)  # of one input
-        waiting = workload.task.inputs[0].size * readers * fitted.FOREIGN_ROW_BYTE
-        waiting += threads * self.depth * width * fitted.FIRST_PANEL_BYTE
+        waiting = self.inputs * readers * fitted.FOREIGN_ROW_BYTE
+        if self.prefetches_inputs:
+            waiting *= 1 - fitted.NEXT_INPUTS_HIDDEN
+        first_panel_hidden = fitted.JUST_AHEAD_HIDDEN if self.ahead else 0
+        waiting += threads * self.depth * width * fitted.FIRST_PANEL_BYTE * (1 - first_panel_hidden)
         panel_readers = min(max(blocks.count, threads / self.panels), threads)
         waiting += conv.matrices * self.depth * columns * panel_readers * fitted.THREAD_WEIGHT_BYTE
         cycles += result_cycles(workload.variant, self.results, threads / blocks.count if self.prefetches_images else 1)
         item_pixels = min(blocks.tile, blocks.extent) if self.by_tile else blocks.most_rows
         fill = conv.matrices * blocks.extent * columns / (items * item_pixels * width)
         return cost.on_threads(workload, cycles + workload.element_bytes * waiting, items, fill)
+
+    def _rows_share_sets(self) -> bool:
+        """Whether a tile's rows of floats lie whole pages apart, and so meet in one set of the first-level cache."""
+        x = self.workload.variant.inputs[0]
+        distance = x.strides[-1] * self.conv.axes[-1].stride * x.dtype.bytes
+        return not self.stretches and distance % _SET_PERIOD == 0
 
     def _integer_cycles(self, stretches: Stretches) -> float:
         """Like `_compute_cycles`. The products are so quick that all that lies between them counts."""
@@ -208,7 +232,7 @@ class DirectEstimate:
         workload = self.workload
         conv = self.conv
         blocks = self.blocks
-        inputs = workload.task.inputs[0].size
+        inputs = self.inputs
         outputs = workload.task.output.size * output_weight(workload.variant)
         block_inputs = inputs * blocks.most_rows / conv.pixels
         block_outputs = outputs * blocks.most_rows / conv.pixels
@@ -233,4 +257,6 @@ class DirectEstimate:
         fits = (two_blocks + self.weights) * workload.element_bytes < workload.target.l2_bytes * _PREFETCHED_SHARE
         if fits and self.prefetches_images:
             hidden += fitted.PREFETCHED_IMAGES_HIDDEN * (1 - 1 / blocks.count)  # all blocks but the first
+        elif self.prefetches_inputs and self.results:
+            hidden += fitted.PREFETCHED_IMAGES_HIDDEN
         return cost.overlapped(cycles, cost.fetch(workload, images, images), hidden)

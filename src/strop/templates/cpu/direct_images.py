@@ -5,7 +5,7 @@ from math import prod
 
 from strop.graph.task import Variant
 from strop.ir.builder import KernelBuilder, Span
-from strop.ir.expr import Expr
+from strop.ir.expr import Expr, ravel, unravel
 from strop.ir.loops import ALIGNMENT, View, ceil_div
 from strop.ir.sizes import Dim, maybe
 from strop.targets import Target
@@ -82,6 +82,30 @@ def planes_below(io: Operands, pixels: Sequence[Pixel], panel: Expr, panels: int
     share = ceil_div(len(pixels) * a_pixel, panels)
     starts = (io.inputs[0].at(image, channel, first_new_line, 0) for channel in range(conv.channels))
     return [PrefetchRange(start + column * a_pixel + panel * share, share) for start in starts]
+
+
+def has_dense_pixels(variant: Variant) -> bool:
+    """Whether all filters read all channels of a float input, in which each line of pixels is one piece of memory."""
+    x = variant.inputs[0]
+    conv = correlation(variant.task)
+    if conv.matrices > 1 or x.block or has_zero_point(variant):
+        return False
+    return x.strides[CHANNEL] == 1 and x.strides[-1] == conv.channels
+
+
+def next_inputs(io: Operands, x: View, pixels: Sequence[Pixel]) -> list[PrefetchRange]:
+    """Return the inputs that the next tile is the first to read, as if its pixels lay in one row."""
+    conv = correlation(io.variant.task)
+    count = len(pixels)
+    image, *position = unravel(ravel(pixels[0], conv.pixel_shape) + count, conv.pixel_shape)
+    *corner, column = (at * axis.stride + axis.origins[0] for at, axis in zip(position, conv.axes))
+    last_taps = [at + (taps - 1) * axis.dilation for at, taps, axis in zip(corner, conv.window, conv.axes)]
+    start = x.at(image, 0, *last_taps, column)
+    step = conv.axes[-1].stride * conv.channels
+    if conv.window[-1] < conv.axes[-1].stride:
+        return [PrefetchRange(start + pixel * step, conv.window[-1] * conv.channels) for pixel in range(count)]
+    new_lines = min(conv.axes[-2].stride, conv.window[-2]) if corner else 1
+    return [PrefetchRange(start + -line * x.strides[-2], count * step) for line in range(new_lines)]
 
 
 def result_rows(

@@ -53,6 +53,8 @@ class WinogradEstimate:
         if cost.has_many_threads(workload):
             second_part += self.panels * tiling.tiles * tiling.points * fitted.WINOGRAD_PANEL_POINT
             second_part += self._cold_start_cycles()
+            if self.prefetch and not workload.task.precision:
+                second_part += self.panels * blocks.tiles * tiling.points * fitted.WINOGRAD_PREFETCH_START
 
         fill = tiling.tiles / (blocks.most_rows * blocks.count)
         if self.shared:
@@ -133,8 +135,13 @@ class WinogradEstimate:
         readers = replace(workload, cold=False) if first_blocks > cost.FEW_THREADS and not self.shared else workload
         first_fetch = cost.first_fetch(readers, weights, first_blocks) / first_blocks
         first_block = cost.overlapped(one_block, first_fetch, hidden)
+        if cost.has_many_threads(workload) and not workload.task.precision and self._stays_in_l2(weights + footprint):
+            hidden = fitted.PREFETCHED_WEIGHTS_HIDDEN  # a prefetch would bring the weights no nearer
         later_block = cost.overlapped(one_block, cost.fetch(workload, weights, weights + footprint), hidden)
         return first_blocks * first_block + (blocks.count - first_blocks) * later_block
+
+    def _stays_in_l2(self, elements: int) -> bool:
+        return elements * self.workload.element_bytes <= self.workload.target.l2_bytes * (1 - fitted.CACHE_MARGIN)
 
     def _with_image_fetch(self, cycles: float, weights: int) -> float:
         """Add the wait for images that outgrow a core's own cache, unless they are prefetched."""

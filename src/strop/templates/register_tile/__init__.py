@@ -30,6 +30,7 @@ from strop.templates.register_tile.blocks import Blocks, block_sizes
 from strop.templates.register_tile.choice import (
     ENOUGH_ROWS,
     RegisterTile,
+    dividing_tiles,
     holds_inputs,
     narrowest_first,
     register_tiles,
@@ -53,6 +54,7 @@ __all__ = [
     "RegisterTile",
     "Sums",
     "block_sizes",
+    "dividing_tiles",
     "halved_panels",
     "holds_inputs",
     "input_offset",

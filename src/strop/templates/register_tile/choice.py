@@ -57,6 +57,15 @@ def tiles_for_threads(workload: Workload, rows: int, columns: int) -> list[Regis
     return narrowest_first(tile for width in widths for tile in register_tiles(target, rows, min(width, columns), dot))
 
 
+def dividing_tiles(tiles: Iterable[RegisterTile], rows: int) -> list[RegisterTile]:
+    """Return the tiles that have one row fewer than one of `tiles`, if only that lets them divide the `rows`.
+
+    Each of many threads has only a few tiles, so a ragged one makes their shares unequal.
+    """
+    ragged = (tile for tile in tiles if tile.rows >= ENOUGH_ROWS and rows % tile.rows)
+    return [RegisterTile(height - 1, vectors) for height, vectors in ragged if rows % (height - 1) == 0]
+
+
 def narrowest_first(tiles: Iterable[RegisterTile]) -> list[RegisterTile]:
     """Return the distinct tiles as a knob's choices, in which neighbours behave alike."""
     return sorted(set(tiles), key=lambda tile: (tile.vectors, tile.rows))

@@ -60,6 +60,11 @@ class PrefetchStream(NamedTuple):
                 k.prefetch(start + number * line)
 
 
+def just_ahead(weights: Pointer, width: int, turn_steps: int) -> PrefetchStream:
+    """Return the prefetches that keep a little ahead of a tile in its own panel."""
+    return PrefetchStream(weights + _NEAR_LINES * line_elements(weights.dtype), turn_steps * width, turn_steps)
+
+
 class PrefetchRows(NamedTuple):
     """A tile's rows in some tensors, which it prefetches while it sums. All at once, they would hold up its loads."""
 

@@ -22,6 +22,7 @@ from strop.templates.register_tile.prefetches import (
     PrefetchRows,
     PrefetchSlot,
     PrefetchStream,
+    just_ahead,
     prefetch_streams,
 )
 from strop.templates.scalars import add_by_column, pinned_together, scalars_by_lane
@@ -45,6 +46,7 @@ class Sums:
     wanted, wanted_rows: Other memory that the tile prefetches.
     active: How many columns exist, if the panel is read in place and is one masked vector.
     steps_ahead: How far ahead the tile prefetches in its own panel.
+    is_cold: Whether nothing has prefetched the panel. The tile then does, just ahead of its sums.
     copy: Where to store a panel of a narrower type as it is widened.
     read: A function that loads weights which lie in no panel.
     has_whole_words: Whether the inputs of each word lie side by side. Their stride then only leads to a word's start.
@@ -65,6 +67,7 @@ class Sums:
         read: Reader | None = None,
         has_whole_words: bool = False,
         wanted_rows: PrefetchRows | None = None,
+        is_cold: Expr | None = None,
     ) -> None:
         self.k = k
         self.panel = panel
@@ -75,6 +78,7 @@ class Sums:
         self.target = target
         self.wanted = wanted
         self.wanted_rows = wanted_rows
+        self.is_cold = is_cold
         self.active = active
         self.steps_ahead = steps_ahead
         self.copy = copy
@@ -175,6 +179,9 @@ class Sums:
                 each_turn(span)
             if self.wanted_rows and span.size == turn_steps:
                 self.wanted_rows.emit(k, Span(first + span.start, span.size))
+            if self.is_cold is not None:
+                with k.when(self.is_cold):
+                    just_ahead(weights, self.width, turn_steps).emit(k, span)
             for step in span.indices() if self.steps_ahead else ():
                 for column in range(0, self.width, line_elements(weights.dtype)):
                     k.prefetch(weights + (step + self.steps_ahead) * step_stride + column)

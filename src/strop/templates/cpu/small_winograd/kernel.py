@@ -14,7 +14,7 @@ from strop.templates.cpu.held import Held
 from strop.templates.cpu.small_winograd.axis import AxisPlan
 from strop.templates.cpu.small_winograd.products import Segment, Sweeps, slices, steps_a_turn, sweeps
 from strop.templates.operands import CHANNEL, Operands
-from strop.templates.register_tile import Panels, RegisterTile, stacked_matrices
+from strop.templates.register_tile import Panels, RegisterTile, line_elements, stacked_matrices
 from strop.templates.register_tile.prefetches import PrefetchStream
 from strop.templates.scalars import scalars_by_lane
 
@@ -23,7 +23,14 @@ class SmallWinogradKernel:
     """Transformed inputs and products are indexed (image, position along the height, along the width, channel)."""
 
     def __init__(
-        self, k: KernelBuilder, io: Operands, down: AxisPlan, across: AxisPlan, tile: RegisterTile, shared: bool
+        self,
+        k: KernelBuilder,
+        io: Operands,
+        down: AxisPlan,
+        across: AxisPlan,
+        tile: RegisterTile,
+        shared: bool,
+        fetches_ahead: bool,
     ) -> None:
         conv = correlation(io.variant.task)
         self.k = k
@@ -32,6 +39,7 @@ class SmallWinogradKernel:
         self.down = down
         self.across = across
         self.shared = shared
+        self.fetches_ahead = fetches_ahead
         self.unroll = steps_a_turn(io.dot, io.target)
         self.lanes = io.target.lanes
         self.dtype = io.dot.accumulator
@@ -95,7 +103,13 @@ class SmallWinogradKernel:
         panel = self.weights + self.panels.offset(0, filters)
         products = self.down.positions * self.across.positions
         share = ceil_div(len(self.slices) * slice_size, products)  # that is prefetched for each product
+        if self.fetches_ahead:
+            with k.when(k.is_first_item()):  # nothing has fetched the first slice of a thread
+                for line in k.loop(ceil_div(slice_size, line_elements(self.dtype)), name="line"):
+                    k.prefetch(panel + line * line_elements(self.dtype))
         done = 0
+        rows = [point.first for alike in self.sweeps for point in alike.points]
+        next_rows = dict(zip(rows, [*rows[1:], rows[-1]]))
         for alike in self.sweeps:
             for number in k.loop(len(alike.points), name="sweep"):
                 row = k.lookup([point.first for point in alike.points], number, "row")
@@ -104,9 +118,19 @@ class SmallWinogradKernel:
                 for segment in alike.segments:
                     before = done + (number * self.across.positions + segment.positions.start) * alike.height
                     advance = ceil_div(share * alike.height * len(segment.positions) * self.unroll, self.conv.channels)
-                    ahead = PrefetchStream(k.pin(panel + slice_size + before * share, "ahead"), advance, self.unroll)
+                    ahead = [PrefetchStream(k.pin(panel + slice_size + before * share, "ahead"), advance, self.unroll)]
+                    if self.fetches_ahead:
+                        next_row = k.lookup([next_rows[point.first] for point in alike.points], number, "next_row")
+                        ahead.append(self._next_inputs(image, next_row, alike.height, segment))
                     self._multiply_segment(image, row, alike, segment, k.pin(weights, "weights"), width, ahead)
             done += len(alike.points) * alike.height * self.across.positions
+
+    def _next_inputs(self, image: Expr, row: Expr, height: int, segment: Segment) -> PrefetchStream:
+        """Return what one register tile fetches of the next sweep, whose inputs are one piece of memory."""
+        size = height * self.inputs.strides[2]  # for each position along the width
+        start = self.k.pin(self.inputs.at(image, row, 0, 0) + segment.positions.start * size, "ahead")
+        advance = ceil_div(len(segment.positions) * size * self.unroll, self.conv.channels)
+        return PrefetchStream(start, advance, self.unroll)
 
     def _multiply_segment(
         self,
@@ -116,7 +140,7 @@ class SmallWinogradKernel:
         segment: Segment,
         weights: Pointer,
         width: int,
-        ahead: PrefetchStream,
+        ahead: list[PrefetchStream],
     ) -> None:
         """Sum one register tile over the channels. Its weights are transformed along the width as they are loaded."""
         k = self.k
@@ -128,7 +152,8 @@ class SmallWinogradKernel:
         inputs = _moved(k, self.inputs, (image, row))
 
         for steps in k.tiles(self.conv.channels, self.unroll, name="step"):
-            ahead.emit(k, steps)
+            for stream in ahead:
+                stream.emit(k, steps)
             channels = steps.indices()
             pointers = [[inputs.at(0, *place, channel) for place in places] for channel in channels]
             for channel, values in zip(channels, self._inputs_at(pointers)):

@@ -5,7 +5,8 @@ make the weights four times as large, and the kernel then waits for memory. Here
 along the height alone. Their transform along the width takes a few operations on registers.
 """
 
-from dataclasses import dataclass
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
 from itertools import product
 from math import sqrt
 from typing import ClassVar
@@ -76,6 +77,7 @@ class SmallWinograd(Template):
     size: tuple[int, ...] = knob(_sizes, "outputs of one Winograd tile, along the height and the width")
     tile: RegisterTile = knob(_tiles, "positions x vectors of filters held in registers")
     shared: bool = knob([False, True], "let threads share the transformed image, or each transform it for itself")
+    ahead: bool = knob(cost.on_many_threads, "fetch the shared image and the first weights early", default=False)
 
     @classmethod
     def applies(cls, variant: Variant) -> bool:
@@ -89,7 +91,11 @@ class SmallWinograd(Template):
         return all(map(_is_suitable, conv.axes))
 
     def emit(self, k: KernelBuilder, io: Operands) -> None:
-        SmallWinogradKernel(k, io, *_plans(io.variant.task, self.size), self.tile, self.shared).emit()
+        down, across = _plans(io.variant.task, self.size)
+        SmallWinogradKernel(k, io, down, across, self.tile, self.shared, self.shared and self.ahead).emit()
+
+    def code_key(self, workload: Workload) -> Hashable:
+        return replace(self, ahead=self.shared and self.ahead)
 
     def error(self, workload: Workload) -> float:
         down, across = _plans(workload.task, self.size)
@@ -128,7 +134,8 @@ class SmallWinograd(Template):
             preparing = first_stage + cost.exchange(workload, x.type.size)
             return cost.on_threads(workload, readers * preparing + second_stage, conv.images * panels)
         if cost.has_many_threads(workload):  # they all read the same lines, so each waits for only a part
-            second_stage += readers * inputs * workload.element_bytes * fitted.FOREIGN_ROW_BYTE
+            waiting = readers * inputs * workload.element_bytes * fitted.FOREIGN_ROW_BYTE
+            second_stage += waiting * (1 - fitted.NEXT_INPUTS_HIDDEN) if self.ahead else waiting
         else:
             first_stage += cost.exchange(workload, inputs)  # the lines that a thread writes were last read by others
             second_stage += readers * cost.exchange(workload, inputs)
