@@ -14,10 +14,10 @@ ROOT = Path(strop.templates.__file__).parent
 INTERFACE = {"template.py", "operands.py", "register_tile", "strips.py"}
 # These convert between types that an operator's definition names, as quantising does, or count in integers.
 CONVERSIONS = {"quantizing.py", "quantized_epilogue.py", "value_range.py", "channel_totals.py", "integer_winograd.py"}
-CONVERSIONS |= {"recurrent.py", "scalars.py", "visible_keys.py", "packed"}
+CONVERSIONS |= {"recurrent.py", "recurrent_kernel.py", "scalars.py", "visible_keys.py", "packed"}
 # These round float32 to the precisions that they name.
 CONVERSIONS |= {"rounding", "rounded_direct.py", "rounded_bands.py", "winograd_rounded.py"}
-CONVERSIONS |= {"rounded_attention.py", "rounded_heads.py"}
+CONVERSIONS |= {"rounded_attention.py", "rounded_attention_kernel.py", "rounded_direct_estimate.py", "rounded_heads.py"}
 CONVERSIONS |= {"paired"}  # it scales rows with the same code, which knows only float32
 SOURCES = sorted(path for path in ROOT.rglob("*.py") if not {path.name, path.parent.name} & (INTERFACE | CONVERSIONS))
 
